@@ -1,0 +1,204 @@
+"""`Corpus`: checked pairs of sentences that stream from disk."""
+
+import hashlib
+import heapq
+import logging
+import random
+from collections.abc import Iterable, Iterator
+from typing import Any
+from unicodedata import normalize
+
+from ss_keras.corpus import lines, memory, tables
+from ss_keras.corpus.columns import Column
+from ss_keras.corpus.lines import BLANK_ROW, BLANK_SIDE, MAX_LINE_CHARACTERS, TOO_LONG, Entry, Path
+from ss_keras.corpus.spool import Spool
+from ss_keras.errors import InputError
+
+
+class Corpus:
+    """Pairs of `(source, target)` strings, in Unicode NFC and without outer whitespace.
+
+    Make one with a `from_*` method. The input is read and checked once, into a temporary file, so
+    memory does not grow with the corpus. A mistake in the input raises `InputError`.
+
+    >>> corpus = Corpus.from_lists([" Hund ", "Katze"], ["dog", "cat"])
+    >>> list(corpus)
+    [('Hund', 'dog'), ('Katze', 'cat')]
+
+    Attributes:
+        skipped: How many rows of the input were left out, by reason.
+    """
+
+    def __init__(self, spool: Spool, skipped: dict[str, int]) -> None:
+        if not isinstance(spool, Spool):
+            raise InputError("Make a Corpus with a from_* method, such as Corpus.from_files.")
+        self._spool = spool
+        self.skipped = skipped
+
+    @classmethod
+    def from_files(cls, source: Path, target: Path, *, encoding: str = "utf-8") -> "Corpus":
+        """Reads two files, plain or `.gz`, in which line n of one translates line n of the other."""
+        return cls._read(lines.read_aligned(source, target, encoding), f"{source} and {target}")
+
+    @classmethod
+    def from_table(
+        cls,
+        path: Path,
+        *,
+        source_column: Column = None,
+        target_column: Column = None,
+        header: bool | None = None,
+        encoding: str = "utf-8",
+    ) -> "Corpus":
+        """Reads a table, plain or `.gz`.
+
+        Args:
+            path: A `.csv` or `.jsonl` file. Any other is tab-separated, with no quoting.
+            source_column: A name in any letter case, or a number from 1. By default, the first.
+            target_column: Likewise. By default, the second.
+            header: Whether the table has a header. By default it has one if a column is chosen by
+                name, or if its first row holds usual column names, such as `source` or `German`.
+            encoding: The file's text encoding.
+        """
+        entries = tables.read_table(path, (source_column, target_column), header, encoding)
+        return cls._read(entries, str(path))
+
+    @classmethod
+    def from_lists(cls, sources: Iterable[str], targets: Iterable[str]) -> "Corpus":
+        """Reads two lists, or other iterables, of strings."""
+        return cls._read(memory.read_lists(sources, targets), "the lists", "row")
+
+    @classmethod
+    def from_dataframe(
+        cls, frame: Any, *, source_column: Column = None, target_column: Column = None
+    ) -> "Corpus":
+        """Reads a pandas data frame. Columns are chosen as in `from_table`: numbers are from 1."""
+        entries = memory.read_dataframe(frame, source_column, target_column)
+        return cls._read(entries, "the data frame", "row")
+
+    @classmethod
+    def from_dataset(cls, dataset: Any) -> "Corpus":
+        """Reads a finite `tf.data.Dataset` of `(source, target)` strings, batched or not."""
+        return cls._read(memory.read_dataset(dataset), "the dataset", "row")
+
+    @classmethod
+    def _read(cls, entries: Iterable[Entry], name: str, unit: str = "line") -> "Corpus":
+        cleaner = _Cleaner(unit)
+        try:
+            spool = Spool(cleaner.clean(entries))
+        except UnicodeEncodeError:
+            raise InputError(
+                f"{name}, {unit} {cleaner.number}: the text holds half of a surrogate pair, "
+                "which is not a Unicode character."
+            ) from None
+        if not spool.count:
+            detail = f"Skipped {cleaner.report()}." if cleaner.skipped else "It is empty."
+            raise InputError(f"There is no usable pair in {name}. {detail}")
+        if cleaner.skipped:
+            logging.getLogger("ss_keras").warning("%s: skipped %s.", name, cleaner.report())
+        return cls(spool, cleaner.skipped)
+
+    def __len__(self) -> int:
+        return self._spool.count
+
+    def __iter__(self) -> Iterator[tuple[str, str]]:
+        return iter(self._spool)
+
+    def __repr__(self) -> str:
+        return f"<Corpus of {len(self)} pairs>"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Corpus":
+        return type(self)(self._spool, dict(self.skipped))  # The spool never changes.
+
+    @property
+    def fingerprint(self) -> str:
+        """A hex digest of the pairs in order, whatever format they came in."""
+        return self._spool.digest
+
+    def sample(self, count: int, seed: int = 0) -> list[tuple[str, str]]:
+        """Draws `count` pairs uniformly, or all if there are no more, in the corpus's order."""
+        if count < 0:
+            raise InputError(f"`count` must be 0 or more, got {count}.")
+        if count >= len(self):
+            return list(self)
+        chosen = set(random.Random(seed).sample(range(len(self)), count))
+        return [pair for place, pair in enumerate(self) if place in chosen]
+
+    def hold_out(self, count: int, seed: int = 0) -> tuple["Corpus", "Corpus"]:
+        """Returns `(train, valid)`, where `valid` has every row of `count` distinct sources.
+
+        Each distinct source is as likely to be chosen as any other, and none is in both parts.
+        """
+        if count < 1:
+            raise InputError(f"`count` must be 1 or more, got {count}.")
+        # Keep the sources with the highest hashes, and one more to show that some are left over.
+        salt = f"{seed}:"
+        heap: list[tuple[bytes, str]] = []
+        held: set[str] = set()
+        for source, _ in self:
+            if source in held:
+                continue
+            rank = hashlib.blake2s((salt + source).encode()).digest()
+            if len(heap) <= count:
+                heapq.heappush(heap, (rank, source))
+                held.add(source)
+            elif rank > heap[0][0]:
+                held.remove(heapq.heapreplace(heap, (rank, source))[1])
+                held.add(source)
+        if len(heap) <= count:
+            raise InputError(
+                f"Cannot hold out {count} of {len(heap)} distinct sources for validation: none "
+                "would be left to train on. Give more pairs, or separate validation data."
+            )
+        held.remove(heap[0][1])
+        train = Spool(pair for pair in self if pair[0] not in held)
+        valid = Spool(pair for pair in self if pair[0] in held)
+        return type(self)(train, {}), type(self)(valid, {})
+
+    def references(self) -> dict[str, list[str]]:
+        """Returns each distinct source, in first-seen order, with all its targets, in memory."""
+        references: dict[str, list[str]] = {}
+        for source, target in self:
+            references.setdefault(source, []).append(target)
+        return references
+
+
+class _Cleaner:
+    """Normalises pairs, and keeps the account of those that it leaves out."""
+
+    def __init__(self, unit: str) -> None:
+        self.skipped: dict[str, int] = {}
+        self.number = 0
+        self._first: dict[str, int] = {}
+        self._unit = unit
+
+    def clean(self, entries: Iterable[Entry]) -> Iterator[tuple[str, str]]:
+        blank_rows = 0  # Counted only once something follows them.
+        for self.number, pair in entries:
+            if isinstance(pair, str):
+                reason = pair
+            else:
+                source, target = pair[0].strip(), pair[1].strip()
+                if not (source and target):
+                    reason = BLANK_SIDE if source or target else BLANK_ROW
+                elif len(source) > MAX_LINE_CHARACTERS or len(target) > MAX_LINE_CHARACTERS:
+                    reason = TOO_LONG
+                else:
+                    reason = ""
+                    yield normalize("NFC", source), normalize("NFC", target)
+            if reason:
+                self._first.setdefault(reason, self.number)
+                if reason == BLANK_ROW:
+                    blank_rows += 1
+                    continue
+                self.skipped[reason] = self.skipped.get(reason, 0) + 1
+            if blank_rows:
+                self.skipped[BLANK_ROW] = self.skipped.get(BLANK_ROW, 0) + blank_rows
+                blank_rows = 0
+
+    def report(self) -> str:
+        return "; ".join(
+            f"{count} {'row' if count == 1 else 'rows'} "
+            f"({reason}, first at {self._unit} {self._first[reason]})"
+            for reason, count in self.skipped.items()
+        )

@@ -1,0 +1,162 @@
+"""BLEU and chrF by sacreBLEU, and the error rates of spelling-to-phoneme work."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
+
+from rapidfuzz.distance import Levenshtein
+from sacrebleu.metrics import BLEU, CHRF
+
+from ss_keras.errors import InputError
+
+# sacreBLEU's other tokenizers need MeCab or a download.
+_TOKENIZERS = ("13a", "intl", "zh", "char", "none")
+
+_HAN = "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U000323af"
+# Kana, Thai, Lao, Tibetan, Myanmar and Khmer, which are also written without spaces between words.
+_UNSPACED = "\u3040-\u30ff\uff66-\uff9f\u0e00-\u109f\u1780-\u17ff"
+_HAN_CHARACTER = re.compile(f"[{_HAN}]")
+_UNSPACED_CHARACTER = re.compile(f"[{_UNSPACED}]")
+_SPACED_WORD = re.compile(rf"[^\W\d{_HAN}{_UNSPACED}]+")
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The scores of a set of translations.
+
+    Attributes:
+        bleu: Corpus BLEU, from 0 to 100.
+        chrf: Corpus chrF, from 0 to 100.
+        word_error_rate: The percentage of rows that match none of their references, spacing
+            aside. This is the rate of spelling-to-phoneme work, where a row is one word.
+        symbol_error_rate: The edits from each row to its nearest reference, as a percentage of
+            those references' length. Symbols are separated by spaces, or are characters in text
+            that is written without spaces.
+        length_ratio: The length of the translations over that of the references, in BLEU's tokens.
+        bleu_signature: sacreBLEU's record of how BLEU was computed, to be published with it.
+        chrf_signature: Likewise for chrF.
+    """
+
+    bleu: float
+    chrf: float
+    word_error_rate: float
+    symbol_error_rate: float
+    length_ratio: float
+    bleu_signature: str
+    chrf_signature: str
+
+
+def score(
+    translations: Sequence[str],
+    references: Sequence[str | Sequence[str]],
+    *,
+    tokenize: str | None = None,
+    lowercase: bool = False,
+) -> Scores:
+    """Scores translations against one or more references each.
+
+    >>> score(["R EH D", "K AE T"], [["R IY D", "R EH D"], "K AA T"]).word_error_rate
+    50.0
+
+    Args:
+        translations: One string for each row.
+        references: For each row, its reference or a list of them. This is the transpose of
+            sacreBLEU's layout.
+        tokenize: BLEU's tokenizer: "13a", "intl", "zh", "char" or "none". By default it is "zh"
+            for Chinese references, "char" for other text without spaces, and otherwise "13a".
+        lowercase: Whether every score ignores letter case.
+    """
+    if tokenize is not None and tokenize not in _TOKENIZERS:
+        raise InputError(
+            f"`tokenize` takes one of {', '.join(_TOKENIZERS)}; got {tokenize!r}. sacreBLEU's "
+            "other tokenizers need a download or an extra package: use char for Japanese."
+        )
+    translations = _strings(translations, "translations")
+    rows = _reference_rows(references, len(translations))
+    fitting_tokenizer = _choose_tokenizer(rows)
+
+    streams = list(zip_longest(*rows))  # sacreBLEU takes None for a reference that a row lacks.
+    # `force` only silences the warning about text that is already tokenised.
+    bleu = BLEU(tokenize=tokenize or fitting_tokenizer, lowercase=lowercase, force=True)
+    chrf = CHRF(lowercase=lowercase)
+    bleu_score = bleu.corpus_score(translations, streams)
+    chrf_score = chrf.corpus_score(translations, streams)
+    word_error_rate, symbol_error_rate = _error_rates(
+        translations, rows, by_character=fitting_tokenizer != "13a", lowercase=lowercase
+    )
+    return Scores(
+        bleu=float(bleu_score.score),
+        chrf=float(chrf_score.score),
+        word_error_rate=word_error_rate,
+        symbol_error_rate=symbol_error_rate,
+        length_ratio=float(bleu_score.ratio),
+        bleu_signature=str(bleu.get_signature()),
+        chrf_signature=str(chrf.get_signature()),
+    )
+
+
+def _list(values: Any, name: str) -> list[Any]:
+    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+        raise InputError(f"`{name}` takes a list, got a {type(values).__name__}.")
+    return list(values)
+
+
+def _strings(values: Any, name: str) -> list[str]:
+    texts = _list(values, name)
+    for place, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise InputError(f"`{name}[{place}]` must be a string, got a {type(text).__name__}.")
+    return texts
+
+
+def _reference_rows(references: Any, count: int) -> list[list[str]]:
+    rows = [
+        [row] if isinstance(row, str) else _strings(row, f"references[{place}]")
+        for place, row in enumerate(_list(references, "references"))
+    ]
+    if len(rows) != count:
+        transposed = count > 1 and {len(row) for row in rows} == {count}
+        raise InputError(
+            f"`translations` has {count} rows and `references` has {len(rows)}"
+            f"{', so the references look transposed' if transposed else ''}. "
+            "`references[i]` is the reference, or the list of references, of `translations[i]`."
+        )
+    if not rows:
+        raise InputError("There is nothing to score: `translations` is empty.")
+    if [] in rows:
+        raise InputError(f"`references[{rows.index([])}]` is empty. Every row needs a reference.")
+    return rows
+
+
+def _choose_tokenizer(rows: list[list[str]]) -> str:
+    text = " ".join(reference for row in rows for reference in row)
+    han, unspaced, words = (
+        sum(1 for _ in pattern.finditer(text))
+        for pattern in (_HAN_CHARACTER, _UNSPACED_CHARACTER, _SPACED_WORD)
+    )
+    if han + unspaced <= words:
+        return "13a"
+    # "zh" splits Han characters only, so it would leave Japanese kana in long runs.
+    return "zh" if han > 10 * unspaced else "char"
+
+
+def _error_rates(
+    translations: list[str], rows: list[list[str]], *, by_character: bool, lowercase: bool
+) -> tuple[float, float]:
+    def symbols(text: str) -> Sequence[str]:
+        words = (text.lower() if lowercase else text).split()
+        return "".join(words) if by_character else words
+
+    wrong_rows = edits = length = 0
+    for translation, row in zip(translations, rows, strict=True):
+        found = symbols(translation)
+        # Of equally near references the longest counts, so that their order does not matter.
+        distance, negative_length = min(
+            (Levenshtein.distance(found, wanted), -len(wanted)) for wanted in map(symbols, row)
+        )
+        wrong_rows += distance > 0
+        edits += distance
+        length -= negative_length
+    return 100 * wrong_rows / len(rows), 100 * edits / max(length, 1)
