@@ -21,7 +21,8 @@ _HEADER_WORDS = """
     word words wort mot palabra spelling grapheme graphemes, pronunciation pronunciations aussprache
     phoneme phonemes phones ipa arpabet transcription, question prompt, answer response completion,
     summary, language lang, column col, id index idx unnamed,
-    en eng english englisch anglais inglés 英文 英语 英語, de deu ger german deutsch allemand alemán,
+    en eng english englisch anglais inglés 英文 英语 英語,
+    de deu ger german deutsch allemand alemán,
     fr fra fre french français französisch francés, es spa spanish español spanisch espagnol,
     it ita italian italiano italienisch italien, pt por portuguese português,
     nl nld dutch nederlands, ru rus russian русский russisch russe, pl pol polish polski,

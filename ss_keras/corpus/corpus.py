@@ -37,7 +37,7 @@ class Corpus:
 
     @classmethod
     def from_files(cls, source: Path, target: Path, *, encoding: str = "utf-8") -> "Corpus":
-        """Reads two files, plain or `.gz`, in which line n of one translates line n of the other."""
+        """Reads two files, plain or `.gz`, whose lines translate each other one for one."""
         return cls._read(lines.read_aligned(source, target, encoding), f"{source} and {target}")
 
     @classmethod
@@ -92,7 +92,7 @@ class Corpus:
                 "which is not a Unicode character."
             ) from None
         if not spool.count:
-            detail = f"Skipped {cleaner.report()}." if cleaner.skipped else "It is empty."
+            detail = f"Skipped {cleaner.report()}." if cleaner.skipped else "It holds no data."
             raise InputError(f"There is no usable pair in {name}. {detail}")
         if cleaner.skipped:
             logging.getLogger("ss_keras").warning("%s: skipped %s.", name, cleaner.report())

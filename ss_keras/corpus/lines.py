@@ -124,7 +124,7 @@ def _decode_lines(stream: BinaryIO, name: str, encoding: str) -> Iterator[str]:
 
 def _check_first_line(line: str, has_line_feed: bool, name: str, encoding: str) -> None:
     """Refuses the two kinds of file that decode without an error but do not hold lines of text."""
-    if "\0" in line:
+    if 4 * line.count("\0") > len(line):  # UTF-16 or UTF-32 without a BOM.
         raise InputError(
             f"{name}, line 1: the text has NUL characters, so it is not {encoding.upper()}. "
             + _ENCODING_ADVICE

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -22,14 +23,24 @@ TITLE_ROWS = 10
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs"}
 _SEPARATOR_LINE = re.compile(r'"?sep=([^"])"?[,;\s]*', re.IGNORECASE)
+_QUOTED_CELL = re.compile(r'"(?:[^"]|"")*"')
 # Stands for a lone carriage return, at which the csv module would end a row. Decoded text never
 # holds a surrogate.
 _CARRIAGE_RETURN = "\ud800"
 
 
-def split_tsv(lines: Iterable[str]) -> Iterator[Row]:
-    """Splits at every tab. Quotation marks are text."""
+def split_tsv(lines: Iterable[str], name: str) -> Iterator[Row]:
+    """Splits at every tab. Quotation marks are text; those that look like quoting get a warning."""
+    warned = False
     for number, line in enumerate(lines, 1):
+        if '"' in line and not warned and _looks_quoted(line, number):
+            warned = True
+            logging.getLogger("ss_keras").warning(
+                "%s, line %d looks quoted by a spreadsheet, but TSV has no quoting, so the "
+                "quotation marks are kept as text. Name the file .csv to have them removed.",
+                name,
+                number,
+            )
         if number > 1 or line.lower() != "sep=\t":
             yield number, None if type(line) is LongLine else line.split("\t")
 
@@ -61,6 +72,13 @@ def parse_json_lines(lines: Iterable[str], name: str) -> Iterator[tuple[int, Any
                 'JSON Lines has one on each line, such as {"source": "Hund", "target": "dog"}.'
             )
         yield number, record
+
+
+def _looks_quoted(line: str, number: int) -> bool:
+    """Whether a quoted cell has doubled quotes inside, or the first row has only quoted cells."""
+    cells = line.split("\t")
+    quoted = [cell for cell in cells if _QUOTED_CELL.fullmatch(cell)]
+    return any('""' in cell[1:-1] for cell in quoted) or (number == 1 and quoted == cells)
 
 
 def _choose_separator(head: list[str], name: str) -> str:

@@ -18,6 +18,7 @@ SHORT_ROW = "too few cells"
 
 Columns = tuple[Column, Column]
 
+_LOGGER = logging.getLogger("ss_keras")
 _FORMATS = (
     "A file named .csv is split at commas, semicolons or tabs, one named .jsonl is read as "
     "JSON Lines, and any other is split at tabs."
@@ -33,7 +34,7 @@ def read_table(path: Path, columns: Columns, header: bool | None, encoding: str)
         return _read_json(parse_json_lines(lines, name), columns, header, name)
     if extension == ".csv":
         return _read_rows(split_csv(lines, name), columns, header, name, "commas or semicolons")
-    return _read_rows(split_tsv(lines), columns, header, name, "tabs")
+    return _read_rows(split_tsv(lines, name), columns, header, name, "tabs")
 
 
 def _read_rows(
@@ -61,8 +62,8 @@ def _read_rows(
     width = len(names) or max(sorted(widths), key=widths.__getitem__)
     source, target = choose_columns(*columns, names, data, width, name)
     header_pair = (names[source], names[target]) if names else None
-    if names:
-        logging.getLogger("ss_keras").info("%s: line %d is the header.", name, header_line)
+    if header_pair:
+        _LOGGER.info("%s: the source is %r and the target is %r.", name, *header_pair)
 
     last = max(source, target)
     for number, cells in chain(head, rows):
@@ -95,7 +96,7 @@ def _find_header(
         return next((row for row in rows if wanted <= set(map(fold, row[1]))), wide[0])
 
     for place, (number, cells) in enumerate(wide):
-        if is_header(cells):
+        if is_header(_unique_cells(cells, wide)):
             like_data = [line for line, above in wide[:place] if len(above) == len(cells)]
             if like_data and not header:
                 raise InputError(
@@ -104,18 +105,19 @@ def _find_header(
                     "every row is data (header=True or header=False in Python)."
                 )
             return number, cells
-        if place == 0 and not header and is_header([cell.strip('"') for cell in cells]):
-            raise InputError(
-                f"{name}, line {number} is a header in quotation marks, but TSV has no quoting. "
-                "Name the file .csv to have its quoted cells read."
-            )
     return wide[0] if header else (0, [])
+
+
+def _unique_cells(cells: list[str], rows: list[tuple[int, list[str]]]) -> list[str]:
+    """Leaves out the cells that other rows repeat: `de` and `en` on every row are data."""
+    others = [row for _, row in rows if row != cells]
+    return [cell for i, cell in enumerate(cells) if all(row[i : i + 1] != [cell] for row in others)]
 
 
 def _read_json(
     records: Iterator[tuple[int, Any]], columns: Columns, header: bool | None, name: str
 ) -> Iterator[Entry]:
-    """Reads arrays as rows, and objects by the keys of the first one."""
+    """Reads arrays as rows, and objects by their keys."""
     for number, first in records:
         if first:
             break
@@ -131,13 +133,16 @@ def _read_json(
         return
 
     objects = [_fields(record) for _, record in head if isinstance(record, dict)]
-    keys = list(dict.fromkeys(chain.from_iterable(objects)))
+    layouts = Counter(map(tuple, objects))
+    usual = max(layouts, key=lambda layout: (len(layout) > 1, layouts[layout], len(layout)))
+    keys = list(dict.fromkeys(chain(usual, *layouts)))
     # Keys have no order to speak of, so those called source and target come before the first two.
     called = [find_role(keys, "source"), find_role(keys, "target")]
     if columns == (None, None) and called[0] is not None and called[1] is not None:
         columns = called[0] + 1, called[1] + 1
     data = [[str(fields.get(key) or "") for key in keys] for fields in objects]
     source, target = (keys[i] for i in choose_columns(*columns, keys, data, len(keys), name))
+    _LOGGER.info("%s: the source is %r and the target is %r.", name, source, target)
     for number, record in records:
         if not record:
             yield number, TOO_LONG if record is None else BLANK_ROW
