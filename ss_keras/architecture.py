@@ -1,0 +1,72 @@
+"""The options that define a `Seq2Seq`, and the presets."""
+
+import dataclasses
+from typing import Any
+
+from ss_keras.errors import InputError, check_choice, check_number
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    """docs/python.md describes each option."""
+
+    embedding_dim: int = 128
+    units: int = 256
+    cell_type: str = "gru"
+    num_encoder_layers: int = 1
+    num_decoder_layers: int = 1
+    attention: str = "additive"
+    source_dropout: float = 0.25
+    encoder_dropout: float = 0.3
+    target_dropout: float = 0.2
+    output_dropout: float = 0.15
+    label_smoothing: float = 0.1
+    beam_size: int = 5
+    max_length: int = 250
+    max_length_ratio: float | None = None
+    # Not an option: it decides the wiring and the optimizer, which no option does.
+    preset: str = "default"
+
+    def __post_init__(self) -> None:
+        check_choice("preset", self.preset, PRESETS)
+        check_choice("cell_type", self.cell_type, ("gru", "lstm"))
+        check_choice("attention", self.attention, ("additive", "dot"))
+        for name in ("embedding_dim", "units", "num_encoder_layers", "num_decoder_layers"):
+            check_number(name, getattr(self, name), 1, whole=True)
+        for name in (*DROPOUTS, "label_smoothing"):
+            check_number(name, getattr(self, name), 0, below=1)
+        check_number("beam_size", self.beam_size, 1, MAX_BEAM_SIZE, whole=True)
+        check_number("max_length", self.max_length, 2, MAX_LENGTH, whole=True)
+        if self.max_length_ratio is not None:
+            check_number("max_length_ratio", self.max_length_ratio, above=0)
+
+    @classmethod
+    def create(cls, preset: str = "default", **options: Any) -> "Architecture":
+        """A preset with some options changed. `dropout` sets all four rates."""
+        check_choice("preset", preset, PRESETS)
+        if (rate := options.pop("dropout", None)) is not None:
+            check_number("dropout", rate, 0, below=1)
+            options = dict.fromkeys(DROPOUTS, rate) | options
+        known = [field.name for field in dataclasses.fields(cls)]
+        if unknown := sorted(set(options) - set(known)):
+            raise InputError(f"Unknown option {unknown[0]!r}. The options are: {', '.join(known)}.")
+        return cls(preset=preset, **{**PRESETS[preset], **options})
+
+    @property
+    def paddle(self) -> bool:
+        return self.preset == "paddle"
+
+
+MAX_BEAM_SIZE = 64
+MAX_LENGTH = 1024
+DROPOUTS = ("source_dropout", "encoder_dropout", "target_dropout", "output_dropout")
+PRESETS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "paddle": {
+        "embedding_dim": 512,
+        "units": 512,
+        "label_smoothing": 0.0,
+        "beam_size": 3,
+        **dict.fromkeys(DROPOUTS, 0.0),
+    },
+}

@@ -1,0 +1,87 @@
+"""Additive and dot-product attention over a memory."""
+
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from ss_keras.errors import check_choice, check_number
+from ss_keras.tensors import project
+
+KINDS = ("additive", "dot")
+
+
+class Memory(NamedTuple):
+    """What attention reads at every step, computed once for each batch."""
+
+    keys: tf.Tensor  # [batch, positions, units]
+    values: tf.Tensor  # [batch, positions, context_dim]
+    mask: tf.Tensor  # [batch, positions], False on padding
+
+
+@keras.saving.register_keras_serializable("ss_keras")
+class Attention(keras.layers.Layer):
+    """Attention for a `ScheduledSamplingCell`.
+
+    Args:
+        units: The width of the keys and the query.
+        memory_dim: The width of the memory: encoder states, or the regions of an image.
+        kind: `"additive"` scores with v · tanh(query + key), and `"dot"` with a scaled product.
+        context_dim: Projects the values to this width. By default they are the memory itself.
+    """
+
+    def __init__(
+        self,
+        units: int,
+        memory_dim: int,
+        kind: str = "additive",
+        context_dim: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        check_choice("kind", kind, KINDS)
+        check_number("units", units, 1, whole=True)
+        check_number("memory_dim", memory_dim, 1, whole=True)
+        self.units, self.memory_dim, self.kind = units, memory_dim, kind
+        self.context_dim = context_dim
+        self.output_size = context_dim or memory_dim
+
+    def build(self, query_shape: tuple) -> None:
+        self.query_kernel = self.add_weight((query_shape[-1], self.units), name="query_kernel")
+        self.key_kernel = self.add_weight((self.memory_dim, self.units), name="key_kernel")
+        if self.context_dim:
+            shape = (self.memory_dim, self.context_dim)
+            self.value_kernel = self.add_weight(shape, name="value_kernel")
+        if self.kind == "additive":
+            self.score_kernel = self.add_weight((self.units, 1), name="score_kernel")
+
+    def prepare(self, states: tf.Tensor, mask: tf.Tensor | None = None) -> Memory:
+        """Projects `states`, `[batch, positions, memory_dim]`, to keys and values."""
+        states = tf.cast(states, self.compute_dtype)
+        values = project(states, self.value_kernel) if self.context_dim else states
+        mask = tf.ones(tf.shape(states)[:2], tf.bool) if mask is None else tf.cast(mask, tf.bool)
+        return Memory(project(states, self.key_kernel), values, mask)
+
+    def attend(self, state: tf.Tensor, memory: Memory) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the context and the weights.
+
+        `state` may have several consecutive rows, such as beams, for each row of the memory.
+        """
+        rows, sources = tf.shape(state)[0], tf.shape(memory.keys)[0]
+        query = project(state, self.query_kernel)
+        query = tf.reshape(query, [sources, rows // tf.maximum(sources, 1), self.units])
+        if self.kind == "additive":
+            hidden = tf.tanh(query[:, :, None] + memory.keys[:, None])
+            scores = tf.reduce_sum(hidden * tf.cast(self.score_kernel, hidden.dtype)[:, 0], -1)
+        else:
+            scores = tf.matmul(query, memory.keys, transpose_b=True) * self.units**-0.5
+        weights = tf.nn.softmax(tf.where(memory.mask[:, None], tf.cast(scores, tf.float32), -1e9))
+        context = tf.matmul(tf.cast(weights, memory.values.dtype), memory.values)
+        return (
+            tf.reshape(context, [rows, self.output_size]),
+            tf.reshape(weights, [rows, tf.shape(memory.keys)[1]]),
+        )
+
+    def get_config(self) -> dict[str, Any]:
+        names = ("units", "memory_dim", "kind", "context_dim")
+        return {**super().get_config(), **{name: getattr(self, name) for name in names}}

@@ -1,0 +1,235 @@
+"""The `tf.data` pipeline: a few fixed shapes, read from disk in an order that a key decides."""
+
+import dataclasses
+import itertools
+import logging
+import math
+import os
+import tempfile
+import weakref
+from collections.abc import Callable, Iterator
+from typing import IO
+
+import numpy as np
+import tensorflow as tf
+
+from ss_keras.corpus import Corpus
+from ss_keras.errors import InputError
+from ss_keras.tokenizer import END_ID, PADDING_ID, START_ID, Tokenizer
+
+BATCH_TOKENS = 1100
+MAX_BUCKETS = 6
+# A shape costs seconds to compile, so each has to be worth this many batches a pass.
+_BATCHES_PER_BUCKET = 20
+_CHUNK_PAIRS = 2000
+
+
+def permute(indices: np.ndarray, size: int, key: tuple[int, ...]) -> np.ndarray:
+    """Where `indices` fall in a random permutation of `range(size)`, which is never stored.
+
+    It is a Feistel network on the next even power of two, repeated until the result is in range.
+    """
+    bits = np.uint64(max(1, math.ceil(size.bit_length() / 2)))
+    low = np.uint64(2 ** int(bits) - 1)
+    round_keys = np.random.SeedSequence(key).generate_state(6, np.uint64)
+    result = indices.astype(np.uint64)
+    pending = np.ones(len(result), bool)
+    while pending.any():
+        left, right = result[pending] >> bits, result[pending] & low
+        for round_key in round_keys:
+            mixed = (right + round_key) * np.uint64(0x9E3779B97F4A7C15)
+            mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
+            left, right = right, left ^ ((mixed >> np.uint64(32)) & low)
+        result[pending] = (left << bits) | right
+        pending = result >= size
+    return result.astype(np.int64)
+
+
+@dataclasses.dataclass
+class _Bucket:
+    """Pairs of like length, in a file of fixed-width rows: the source, then the target."""
+
+    file: IO[bytes]
+    source_width: int
+    target_width: int
+    num_pairs: int
+    num_tokens: int
+    num_batches: int = 0
+    rows: int = 0
+
+    def read(self, pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The given pairs, and rows of padding up to the bucket's one shape."""
+        batch = np.zeros((self.rows, self.source_width + self.target_width), np.int32)
+        size = batch[0].nbytes
+        for row, pair in enumerate(pairs.tolist()):
+            batch[row] = np.frombuffer(os.pread(self.file.fileno(), size, pair * size), np.int32)
+        return batch[:, : self.source_width], batch[:, self.source_width :]
+
+
+class Batches:
+    """A corpus as token ids on disk. Memory does not grow with it, and the shuffle covers it all.
+
+    Args:
+        corpus: The pairs.
+        tokenizers: The source's and the target's.
+        max_length: Pairs with more tokens on a side, the end token included, are skipped.
+        batch_tokens: About how many target tokens a batch holds.
+        batch_size: A fixed number of rows, in place of `batch_tokens`.
+        row_multiple: Batches are padded to a multiple of this, to split evenly.
+    """
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        tokenizers: tuple[Tokenizer, Tokenizer],
+        max_length: int,
+        batch_tokens: int | None = None,
+        batch_size: int | None = None,
+        row_multiple: int = 1,
+    ) -> None:
+        with tempfile.TemporaryFile() as spool:
+            histogram, num_chunks = _spool(corpus, tokenizers, max_length, spool)
+            num_pairs, lengths = int(histogram.sum()), np.arange(len(histogram))
+            _report_skipped(len(corpus), num_pairs, max_length)
+            num_tokens = int(histogram.sum(0) @ lengths)
+            # A small corpus gets smaller batches, so that an epoch still has some updates.
+            batch_tokens = batch_tokens or min(BATCH_TOKENS, max(64, num_tokens // 25))
+            num_batches = num_pairs // batch_size if batch_size else num_tokens // batch_tokens
+            bucket_of = _choose_buckets(
+                histogram, min(MAX_BUCKETS, max(1, num_batches // _BATCHES_PER_BUCKET))
+            )
+            self._buckets = [
+                self._new_bucket(histogram * (bucket_of == b)) for b in range(bucket_of.max() + 1)
+            ]
+            spool.seek(0)
+            for _ in range(num_chunks):
+                self._distribute(np.load(spool), np.load(spool), bucket_of)
+        for bucket in self._buckets:
+            bucket.file.flush()
+            mean_length = max(bucket.num_tokens / bucket.num_pairs, bucket.target_width / 2)
+            rows = batch_size or max(1, round(batch_tokens / mean_length))
+            bucket.num_batches = math.ceil(bucket.num_pairs / rows)
+            rows = math.ceil(bucket.num_pairs / bucket.num_batches)
+            bucket.rows = row_multiple * math.ceil(rows / row_multiple)
+
+    def _new_bucket(self, histogram: np.ndarray) -> _Bucket:
+        file = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as this object
+        weakref.finalize(self, file.close)
+        sources, targets = np.nonzero(histogram)
+        counts = histogram[sources, targets]
+        widths = int(sources.max()), int(targets.max())
+        return _Bucket(file, *widths, int(counts.sum()), int(counts @ targets))
+
+    def _distribute(self, source: np.ndarray, target: np.ndarray, bucket_of: np.ndarray) -> None:
+        chosen = bucket_of[np.count_nonzero(source, 1), np.count_nonzero(target, 1)]
+        for index, bucket in enumerate(self._buckets):
+            sides = ((source, bucket.source_width), (target, bucket.target_width))
+            rows = [
+                np.pad(ids[chosen == index, :width], ((0, 0), (0, max(0, width - ids.shape[1]))))
+                for ids, width in sides
+            ]
+            bucket.file.write(np.hstack(rows).tobytes())
+
+    def __len__(self) -> int:
+        return sum(bucket.num_batches for bucket in self._buckets)
+
+    def read(self, key: tuple[int, ...] | None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """One pass of (source, target) ids, in the order that `key` gives, or unshuffled."""
+        firsts = np.cumsum([0, *(bucket.num_batches for bucket in self._buckets)])
+        for start in range(0, len(self), 1024):
+            slots = np.arange(start, min(start + 1024, len(self)))
+            for slot in slots if key is None else permute(slots, len(self), (*key, 0)):
+                index = int(np.searchsorted(firsts, slot, side="right")) - 1
+                bucket, batch = self._buckets[index], slot - firsts[index]
+                # Equal shares, so that no last batch is left with a few rows.
+                ends = [n * bucket.num_pairs // bucket.num_batches for n in (batch, batch + 1)]
+                pairs = np.arange(*ends)
+                if key is not None:
+                    pairs = permute(pairs, bucket.num_pairs, (*key, index + 1))
+                yield bucket.read(pairs)
+
+    def dataset(self, get_key: Callable[[], tuple[int, ...] | None]) -> tf.data.Dataset:
+        """Batches `(x, y, weights)` for `fit`. Each pass asks `get_key` for its order."""
+
+        def batches() -> Iterator[tuple]:
+            for source, target in self.read(get_key()):
+                is_token = target != PADDING_ID
+                shifted = np.pad(target[:, :-1], ((0, 0), (1, 0)), constant_values=START_ID)
+                x = {"source": source, "decoder_input": shifted * is_token}
+                yield x, target, is_token.astype(np.float32)
+
+        ids, weights = (tf.TensorSpec([None, None], dtype) for dtype in (tf.int32, tf.float32))
+        spec = ({"source": ids, "decoder_input": ids}, ids, weights)
+        options = tf.data.Options()
+        options.experimental_distribute.auto_shard_policy = (
+            tf.data.experimental.AutoShardPolicy.DATA
+        )
+        return (
+            tf.data.Dataset.from_generator(batches, output_signature=spec)
+            .apply(tf.data.experimental.assert_cardinality(len(self)))
+            .prefetch(2)
+            .with_options(options)
+        )
+
+
+def _spool(
+    corpus: Corpus, tokenizers: tuple[Tokenizer, Tokenizer], max_length: int, spool: IO[bytes]
+) -> tuple[np.ndarray, int]:
+    """Writes padded chunks of ids, and counts the pairs by [source length, target length]."""
+    histogram = np.zeros((max_length + 1, max_length + 1), np.int64)
+    pairs, num_chunks = iter(corpus), 0
+    while chunk := list(itertools.islice(pairs, _CHUNK_PAIRS)):
+        sides = [t.tokenize([pair[side] for pair in chunk]) for side, t in enumerate(tokenizers)]
+        lengths = np.stack([ids.row_lengths().numpy() + 1 for ids in sides])
+        fits = lengths.max(0) <= max_length
+        if not fits.any():
+            continue
+        for ids, length in zip(sides, lengths[:, fits], strict=True):
+            padded = ids.to_tensor(shape=[None, length.max()]).numpy()[fits]
+            padded[np.arange(len(padded)), length - 1] = END_ID
+            np.save(spool, padded)
+        np.add.at(histogram, tuple(lengths[:, fits]), 1)
+        num_chunks += 1
+    return histogram, num_chunks
+
+
+def _report_skipped(num_pairs: int, num_kept: int, max_length: int) -> None:
+    reason = f"more than {max_length} tokens on a side (max_length, --max-length)"
+    if not num_kept:
+        raise InputError(f"Every pair has {reason}.")
+    if num_kept < num_pairs:
+        logging.getLogger("ss_keras").warning(
+            "Skipped %d of %d pairs, which have %s.", num_pairs - num_kept, num_pairs, reason
+        )
+
+
+def _choose_buckets(histogram: np.ndarray, num_buckets: int) -> np.ndarray:
+    """The bucket of each [source length, target length], cut so that padding is least.
+
+    Pairs are ranked by their longer side, with the sides brought to one scale. Ranking by the
+    target alone would put every sentence's end at the same step, and make output length swing.
+    """
+    sources, targets = np.nonzero(histogram)
+    counts = histogram[sources, targets]
+    scale = (counts @ targets) / (counts @ sources)
+    _, ranks = np.unique(np.maximum(np.rint(sources * scale), targets), return_inverse=True)
+    num_ranks = ranks.max() + 1
+    widths = np.zeros((2, num_ranks))
+    np.maximum.at(widths[0], ranks, sources)
+    np.maximum.at(widths[1], ranks, targets)
+    row_size = np.maximum.accumulate(widths, axis=1).sum(0)
+    below = np.concatenate([[0], np.cumsum(np.bincount(ranks, counts))])
+    # cost[i, j] is the size of one bucket that holds ranks i to j - 1.
+    cost = (below[None, :] - below[:, None]) * np.concatenate([[0], row_size])
+    cost[np.tril_indices(num_ranks + 1, -1)] = np.inf
+    best, starts = cost[0], []
+    for _ in range(num_buckets - 1):
+        totals = best[:, None] + cost
+        starts.append(totals.argmin(0))
+        best = totals.min(0)
+    ends = [num_ranks]
+    for start in reversed(starts):
+        ends.append(start[ends[-1]])
+    bucket_of = np.full(histogram.shape, -1)
+    bucket_of[sources, targets] = np.searchsorted(sorted(set(ends) - {0}), ranks, side="right")
+    return bucket_of

@@ -1,0 +1,70 @@
+"""Strategies, and what the workers of one job have to agree on."""
+
+import functools
+import json
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import tensorflow as tf
+
+from ss_keras.errors import InputError
+
+T = TypeVar("T")
+
+
+def choose_strategy() -> tf.distribute.Strategy:
+    """The workers in `TF_CONFIG` if it is set, and otherwise all the GPUs of this machine."""
+    if config := os.environ.get("TF_CONFIG"):
+        try:
+            job = json.loads(config)
+            job["cluster"][job["task"]["type"]][job["task"]["index"]]
+        except (ValueError, LookupError, TypeError) as error:
+            raise InputError(
+                'TF_CONFIG must be JSON such as {"cluster": {"worker": ["a:2222", "b:2222"]}, '
+                f'"task": {{"type": "worker", "index": 0}}}}. Received: {config}'
+            ) from error
+        return tf.distribute.MultiWorkerMirroredStrategy()
+    for kind in ("GPU", "CPU"):
+        if devices := tf.config.list_logical_devices(kind):
+            break
+    if len(devices) > 1:
+        return tf.distribute.MirroredStrategy([device.name for device in devices])
+    return tf.distribute.get_strategy()
+
+
+def has_workers(strategy: tf.distribute.Strategy) -> bool:
+    return isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
+
+
+def is_chief(strategy: tf.distribute.Strategy) -> bool:
+    return not has_workers(strategy) or bool(strategy.extended.should_checkpoint)
+
+
+def greatest(strategy: tf.distribute.Strategy, values: Sequence[float]) -> list[float]:
+    """The greatest of each value over the workers, all of which have to call this together."""
+    if not has_workers(strategy):
+        return list(values)
+    return _gather(strategy)(tf.constant([values], tf.float64)).numpy().max(0).tolist()
+
+
+@functools.cache
+def _gather(strategy: tf.distribute.Strategy) -> Callable[[tf.Tensor], tf.Tensor]:
+    return tf.function(
+        lambda row: strategy.gather(strategy.run(tf.identity, (row,)), axis=0), autograph=False
+    )
+
+
+def outside_strategy(function: Callable[[], T]) -> T:
+    """Calls `function` where no strategy's scope applies. Scopes belong to a thread."""
+    if not tf.distribute.has_strategy():
+        return function()
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+def describe_devices(strategy: tf.distribute.Strategy) -> str:
+    kind = "GPU" if tf.config.list_logical_devices("GPU") else "CPU"
+    count = strategy.num_replicas_in_sync
+    return kind if count == 1 else f"{count} {kind} replicas"

@@ -1,0 +1,125 @@
+"""The layers of a `Seq2Seq`, and its passes over token ids."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from ss_keras import randomness
+from ss_keras.architecture import Architecture
+from ss_keras.attention import Attention, Memory
+from ss_keras.cell import Noise, ScheduledSamplingCell
+from ss_keras.encoder import Encoder
+from ss_keras.loss import Decoded, cross_entropy, log_normalizer
+from ss_keras.recurrent import make_cell
+from ss_keras.sampling import SamplingFlags
+from ss_keras.tensors import scan, swap_time_and_batch
+from ss_keras.tokenizer import PADDING_ID
+
+
+class Network(keras.Model):
+    """An encoder, and a `ScheduledSamplingCell` that attends to it.
+
+    Weights are saved under their attribute names, so those are part of the `.keras` format.
+    """
+
+    def __init__(
+        self, sizes: tuple[int, int], architecture: Architecture, seed: int, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.architecture, self.seed = architecture, seed
+        a, dtype = architecture, self.dtype_policy
+        self.sampling_flags = SamplingFlags(seed=seed, padding_id=PADDING_ID, name="sampling_flags")
+        self.encoder = Encoder(sizes[0], a, dtype=dtype, name="encoder")
+        cells = [make_cell(a, dtype=dtype) for _ in range(a.num_decoder_layers)]
+        self.decoder = ScheduledSamplingCell(
+            keras.layers.StackedRNNCells(cells, dtype=dtype) if cells[1:] else cells[0],
+            sizes[1],
+            a.embedding_dim,
+            Attention(
+                units=a.units if a.paddle else max(1, a.units // 2),
+                memory_dim=2 * a.units,
+                kind=a.attention,
+                context_dim=None if a.paddle else a.units,
+                dtype=dtype,
+            ),
+            attend="before" if a.paddle else "after",
+            tie_embeddings=not a.paddle,
+            dtype=dtype,
+            name="decoder",
+        )
+        self.build()
+
+    def build(self, input_shape: Any = None) -> None:
+        if self.built:
+            return
+        self.encoder.build()
+        self.decoder.build()
+        # The model's seed decides the first weights, whatever else the process has drawn.
+        for index, weight in enumerate(w for w in self.trainable_weights if len(w.shape) == 2):
+            seed = (self.seed * 1000 + index) % 2**31
+            if weight.name == "recurrent_kernel":
+                weight.assign(keras.initializers.Orthogonal(seed=seed)(weight.shape))
+            else:
+                weight.assign(keras.initializers.GlorotUniform(seed=seed)(weight.shape))
+
+    def call(self, inputs: dict[str, tf.Tensor], training: bool = False) -> tf.Tensor:
+        """Float32 logits `[batch, time, vocabulary]` for a batch from `make_dataset`."""
+        return self._logits(self._decode(*self._draw(inputs, training)))
+
+    def _draw(
+        self, inputs: dict[str, tf.Tensor], training: bool
+    ) -> tuple[dict[str, tf.Tensor], tf.Tensor | None]:
+        """The inputs with their flags, and the key for dropout."""
+        key = randomness.fold(self.sampling_flags.step_key(), 1) if training else None
+        x = {name: tf.cast(inputs[name], tf.int32) for name in ("source", "decoder_input")}
+        flags = self.sampling_flags(x["decoder_input"], inputs.get("flags"), training=training)
+        return {**x, "flags": flags}, key
+
+    def _encode(
+        self, source: tf.Tensor, key: tf.Tensor | None = None, defer: bool = False
+    ) -> tuple[Memory, list[tf.Tensor]]:
+        states, first_states = self.encoder(source, key=key, defer=defer)
+        return self.decoder.prepare_memory(states, tf.not_equal(source, PADDING_ID)), first_states
+
+    def _decode(
+        self, x: dict[str, tf.Tensor], key: tf.Tensor | None, defer: bool = False
+    ) -> Decoded:
+        memory, first_states = self._encode(x["source"], key, defer)
+        tokens, flags = tf.transpose(x["decoder_input"]), tf.transpose(x["flags"])
+        noise = () if key is None else (self._noise(tokens, randomness.fold(key, -1)),)
+
+        def step(inputs: tuple, states: list[tf.Tensor]) -> tuple[Decoded, list[tf.Tensor]]:
+            token, flag, *noise = inputs
+            out = self.decoder.step(token, flag, states, memory, *noise, frozen_logits=True)
+            normalizer = log_normalizer(out.logits, out.states[0])
+            return Decoded(out.features, out.states[0], normalizer, out.fed), out.states
+
+        softmax, *states = self.decoder.start_state(first_states)
+        # In half precision, the largest probabilities would tie.
+        states = [tf.cast(softmax, tf.float32), *states]
+        decoded = scan(step, states, (tokens, flags, *noise), defer)
+        return decoded._replace(probabilities=tf.stop_gradient(decoded.probabilities))
+
+    def _noise(self, tokens: tf.Tensor, key: tf.Tensor) -> Noise:
+        def mask(width: int, rate: float, stream: int) -> tf.Tensor:
+            shape = [*tf.unstack(tf.shape(tokens)), width]
+            drawn = randomness.dropout_mask(
+                shape, rate, randomness.fold(key, stream), self.compute_dtype
+            )
+            return tf.ensure_shape(drawn, [*tokens.shape, width])
+
+        a = self.architecture
+        return Noise(
+            mask(a.embedding_dim, a.target_dropout, 0),
+            mask(self.decoder.output_table.shape[1], a.output_dropout, 1),
+        )
+
+    def _logits(self, decoded: Decoded) -> tf.Tensor:
+        return self.decoder.logits(swap_time_and_batch(decoded.features))
+
+    def _cross_entropy(self, decoded: Decoded, targets: tf.Tensor) -> tf.Tensor:
+        """The loss of each token, `[batch, time]`."""
+        table, bias = self.decoder.output_table.value, self.decoder.output_bias.value
+        smoothing = self.architecture.label_smoothing
+        return tf.transpose(cross_entropy(decoded, table, bias, tf.transpose(targets), smoothing))

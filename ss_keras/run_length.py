@@ -1,0 +1,129 @@
+"""Where a run stands, which the learning rate and the schedules follow."""
+
+import math
+import time
+from typing import Any
+
+import keras
+
+from ss_keras import distribute
+from ss_keras.errors import InputError, check_number
+from ss_keras.optimizer import RunAdam
+
+# On the clock, compiling can use up the warm-up's share of the run, so it also counts steps.
+_CLOCK_WARM_UP_STEPS = 50
+
+
+class RunLength(keras.callbacks.Callback):
+    """Ends a run after some steps or minutes, and stretches the schedules to that end.
+
+    The run ends at whichever comes first: the steps, the minutes or `fit`'s epochs.
+
+    >>> model.fit(dataset, epochs=1000, callbacks=[RunLength(minutes=3), ScheduledSampling()])
+
+    Args:
+        steps: The number of batches.
+        minutes: Wall time from the start of `fit`.
+    """
+
+    # `Seq2Seq.fit` sorts callbacks by this: what others read comes first, what reads them last.
+    _rank = -2
+
+    def __init__(self, steps: int | None = None, minutes: float | None = None) -> None:
+        super().__init__()
+        if steps is not None:
+            check_number("steps", steps, 1, whole=True)
+        if minutes is not None:
+            check_number("minutes", minutes, above=0)
+        self.steps, self.minutes = steps, minutes
+        self.epoch = self.batch = self.step = 0
+        # The batches of this epoch that were trained on before a resume.
+        self.first_batch = 0
+        # Time that counts against `minutes` and passed before `fit`.
+        self.seconds_before = 0.0
+        # What `Seq2Seq.fit` was given, for a checkpoint to read.
+        self.fixed_epoch_steps = False
+        self.callbacks: list[keras.callbacks.Callback] = []
+
+    def set_model(self, model: keras.Model) -> None:
+        super().set_model(model)
+        model._run_length = self
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self.epochs, self.epoch_steps = self.params["epochs"], self.params["steps"]
+        self.epoch = self.batch = self.step = self.first_batch = 0
+        self._began = time.monotonic()
+        self._seconds_at_start = self.seconds = self.seconds_before
+        self._resumed_seconds = 0.0
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self.epoch, self.batch = epoch, self.first_batch
+        if self.epoch_steps:
+            self.step = epoch * self.epoch_steps + self.batch
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
+        if isinstance(optimizer, RunAdam) and self.has_known_end:
+            limit = (self.step + 1) / _CLOCK_WARM_UP_STEPS if self.minutes else 1
+            optimizer.follow(
+                self.share(), self.share(self.model.steps_per_execution), min(1, limit)
+            )
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        done = min(self.first_batch + batch + 1, self.epoch_steps or math.inf) - self.batch
+        done = int(min(done, self.steps_left))
+        self.batch += done
+        self.step += done
+        seconds = self.seconds_before + self._resumed_seconds + time.monotonic() - self._began
+        if self.minutes:
+            (seconds,) = distribute.greatest(self.model.distribute_strategy, [seconds])
+        self.seconds = seconds
+        if self.is_over:
+            self.model.stop_training = True
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.first_batch = 0
+        self.epoch_steps = self.epoch_steps or self.batch
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self.model._run_length = None
+
+    @property
+    def steps_left(self) -> float:
+        return math.inf if self.steps is None else max(0, self.steps - self.step)
+
+    @property
+    def is_over(self) -> bool:
+        return not self.steps_left or bool(self.minutes and self.seconds >= 60 * self.minutes)
+
+    @property
+    def has_known_end(self) -> bool:
+        return bool(self.steps or self.minutes or self.epoch_steps)
+
+    def share(self, steps_ahead: int = 0) -> float:
+        """The share of the run that is done, from 0 to 1."""
+        if not self.has_known_end and self.epochs == 1:
+            raise InputError(
+                "The schedule spans the run, but the dataset's size is unknown. Give `fit` "
+                "`steps_per_epoch`, add a RunLength callback, or give the schedule a `length`."
+            )
+        within = (self.batch + steps_ahead) / self.epoch_steps if self.epoch_steps else 0
+        shares = [(self.epoch + within) / self.epochs]
+        if self.steps:
+            shares.append((self.step + steps_ahead) / self.steps)
+        if self.minutes:
+            allowed = max(1e-3, 60 * self.minutes - self._seconds_at_start)
+            # The first step has no time behind it, and must not get a learning rate of zero.
+            shares.append((self.seconds - self._seconds_at_start + 0.1 * steps_ahead) / allowed)
+        return min(1.0, max(shares))
+
+    def _get_state(self) -> dict[str, Any]:
+        return {"step": self.step, "seconds": self.seconds, "start": self._seconds_at_start}
+
+    def _set_state(self, state: dict[str, Any]) -> None:
+        self.step, self._seconds_at_start = state["step"], state["start"]
+        self.epoch, self.first_batch = divmod(self.step, self.epoch_steps)
+        self.batch = self.first_batch
+        # Starting up again is not charged a second time.
+        self.seconds = state["seconds"]
+        self._resumed_seconds = self.seconds - self.seconds_before

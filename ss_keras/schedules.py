@@ -1,0 +1,223 @@
+"""Schedules: the teacher-forcing probability ε as a function of progress.
+
+A schedule is a callable with a `unit`, which says what its argument counts: `"run"` (the share of
+the run, from 0 to 1), `"batches"` or `"tokens"` (target tokens).
+"""
+
+import math
+from typing import Any, Self
+
+import keras
+
+from ss_keras.errors import InputError, check_choice, check_number
+
+__all__ = [
+    "Constant",
+    "Exponential",
+    "InverseSigmoid",
+    "Linear",
+    "Schedule",
+    "from_paddle",
+    "from_paper",
+]
+
+UNITS = ("run", "batches", "tokens")
+_register = keras.saving.register_keras_serializable("ss_keras")
+
+
+class Schedule:
+    """The base class. A subclass sets `unit`, and defines `__call__` and `get_config`."""
+
+    unit: str = "run"
+
+    def __call__(self, progress: float) -> float:
+        raise NotImplementedError
+
+    def get_config(self) -> dict[str, Any]:
+        return {}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**config)
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(f"{name}={value!r}" for name, value in self.get_config().items())
+        return f"{type(self).__name__}({arguments})"
+
+
+@_register
+class Constant(Schedule):
+    """The same ε throughout. `Constant(1.0)` is teacher forcing."""
+
+    unit = "batches"
+
+    def __init__(self, teacher_forcing_probability: float) -> None:
+        check_number("teacher_forcing_probability", teacher_forcing_probability, 0, 1)
+        self.teacher_forcing_probability = teacher_forcing_probability
+
+    def __call__(self, progress: float) -> float:
+        return self.teacher_forcing_probability
+
+    def get_config(self) -> dict[str, Any]:
+        return {"teacher_forcing_probability": self.teacher_forcing_probability}
+
+
+class _Decay(Schedule):
+    def __init__(
+        self,
+        floor: float = 0.75,
+        *,
+        start: float = 0,
+        length: float | None = None,
+        unit: str | None = None,
+    ) -> None:
+        """ε is 1 until `start`, falls to `floor` over `length`, and stays there.
+
+        Args:
+            floor: The last value of ε.
+            start: When the fall begins, in `unit`s.
+            length: How long it takes, in `unit`s. By default, the rest of the run.
+            unit: `"run"`, `"batches"` or `"tokens"`. By default `"run"` without a `length`,
+                and `"batches"` with one.
+        """
+        self.unit = unit or ("run" if length is None else "batches")
+        check_choice("unit", self.unit, UNITS)
+        check_number("floor", floor, 0, 1)
+        check_number("start", start, 0, below=1 if self.unit == "run" else None)
+        if length is not None:
+            check_number("length", length, above=0, high=1 if self.unit == "run" else None)
+        elif self.unit != "run":
+            raise InputError(f"A schedule that counts {self.unit} needs a `length`.")
+        self.floor, self.start, self.length = floor, start, length
+
+    def __call__(self, progress: float) -> float:
+        done = (progress - self.start) / (self.length or 1 - self.start)
+        if done <= 0:
+            return 1.0
+        return self.floor if done >= 1 else self._curve(done)
+
+    def _curve(self, done: float) -> float:
+        raise NotImplementedError
+
+    def get_config(self) -> dict[str, Any]:
+        return {"floor": self.floor, "start": self.start, "length": self.length, "unit": self.unit}
+
+
+@_register
+class Linear(_Decay):
+    """ε falls in a straight line.
+
+    >>> Linear(floor=0.5)(0.5)  # half-way through the run
+    0.75
+    """
+
+    def _curve(self, done: float) -> float:
+        return 1 - (1 - self.floor) * done
+
+
+@_register
+class Exponential(_Decay):
+    """ε falls by a constant factor: fast at first, then slowly."""
+
+    def _curve(self, done: float) -> float:
+        return self.floor**done
+
+
+@_register
+class InverseSigmoid(_Decay):
+    """ε falls along an S: slowly at first, fast in the middle, and slowly at the end."""
+
+    def _curve(self, done: float) -> float:
+        first, now, last = (_falling_sigmoid(10 * x - 5) for x in (0, done, 1))
+        return self.floor + (1 - self.floor) * (now - last) / (first - last)
+
+
+def _falling_sigmoid(x: float) -> float:
+    """1 / (1 + exp(x)), without overflow."""
+    return 0.5 - 0.5 * math.tanh(x / 2)
+
+
+@_register
+class _Paddle(Schedule):
+    unit = "tokens"
+
+    def __init__(self, schedule_type: str, a: float, b: float) -> None:
+        kinds = ("constant", "linear", "exponential", "inverse_sigmoid")
+        check_choice("schedule_type", schedule_type, kinds)
+        check_number("a", a, 0, None if schedule_type == "inverse_sigmoid" else 1)
+        if schedule_type != "constant":
+            check_number("b", b, above=0)
+        self.schedule_type, self.a, self.b = schedule_type, a, b
+
+    def __call__(self, progress: float) -> float:
+        match self.schedule_type:
+            case "constant":
+                return self.a
+            case "linear":
+                return max(self.a, 1 - progress / self.b)
+            case "exponential":
+                return self.a ** (progress / self.b)
+        return _falling_sigmoid(progress * self.a / self.b - math.log(self.b))
+
+    def get_config(self) -> dict[str, Any]:
+        return {"schedule_type": self.schedule_type, "a": self.a, "b": self.b}
+
+
+@_register
+class _Paper(Schedule):
+    unit = "batches"
+
+    def __init__(self, schedule_type: str, k: float, c: float | None, floor: float) -> None:
+        check_choice("schedule_type", schedule_type, ("linear", "exponential", "inverse_sigmoid"))
+        check_number("k", k, *((1, None) if schedule_type == "inverse_sigmoid" else (0, 1)))
+        check_number("floor", floor, 0, 1)
+        if schedule_type == "linear":
+            check_number("c", c, 0)
+        elif c is not None:
+            raise InputError(f"`c` is the slope of a linear schedule; {schedule_type} has none.")
+        self.schedule_type, self.k, self.c, self.floor = schedule_type, k, c, floor
+
+    def __call__(self, progress: float) -> float:
+        if self.c is not None:
+            value = self.k - self.c * progress
+        elif self.schedule_type == "exponential":
+            value = self.k**progress
+        else:
+            value = _falling_sigmoid(progress / self.k - math.log(self.k))
+        return max(self.floor, value)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"schedule_type": self.schedule_type, "k": self.k, "c": self.c, "floor": self.floor}
+
+
+def from_paddle(schedule_type: str = "linear", a: float = 0.75, b: float = 1_000_000) -> Schedule:
+    """PaddlePaddle's schedules, over `d` target tokens.
+
+    `"constant"` is a, `"linear"` is max(a, 1 - d/b), `"exponential"` is a^(d/b), and
+    `"inverse_sigmoid"` is b / (b + exp(d·a/b)).
+
+    >>> from_paddle("linear", 0.75, 1_000_000)(500_000)
+    0.75
+    """
+    return _Paddle(schedule_type, a, b)
+
+
+def from_paper(
+    schedule_type: str, k: float, c: float | None = None, floor: float = 0.0
+) -> Schedule:
+    """The schedules of Bengio et al. (2015), over `i` mini-batches, and never below `floor`.
+
+    `"linear"` is k - c·i, `"exponential"` is k^i, and `"inverse_sigmoid"` is k / (k + exp(i/k)).
+    """
+    return _Paper(schedule_type, k, c, floor)
+
+
+def probability_at(schedule: Any, progress: float) -> float:
+    """Calls any schedule, a user's own included, and checks what it returns."""
+    value = float(schedule(progress))
+    if not 0 <= value <= 1:
+        raise InputError(
+            "A schedule must return a teacher_forcing_probability in [0, 1]. "
+            f"{schedule!r} returned {value} at {progress}."
+        )
+    return value

@@ -1,0 +1,200 @@
+"""Greedy and beam search inside the graph. They see only a step function.
+
+`step(tokens, state)` takes int32 `[rows]` and returns `(logits [rows, vocabulary], state)`. The
+state is any nest of tensors with the rows first. If a search is given a `memory`, a nest that is
+the same at every step, it calls `step(tokens, state, memory)`. The memory is not repeated for each
+beam: it has one row for each source, whose beams are consecutive rows of the state.
+
+A source leaves the batch once it is finished, so the number of rows shrinks. That is why `step`
+must not close over a tensor that has a row for each source, and why XLA cannot compile a search.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from ss_keras.errors import check_number
+
+# The score of a slot that holds no sequence. It is finite, so that it can be sent as JSON.
+NO_SCORE = -1e9
+
+
+class SearchResult(NamedTuple):
+    """Each field is `[batch, ...]` from `greedy_search`, `[batch, results, ...]` from a beam."""
+
+    tokens: tf.Tensor  # int32 [..., time]: no start token, and padded with the end token
+    lengths: tf.Tensor  # int32: the end token counts
+    scores: tf.Tensor  # float32: the log-probability over length ** length_penalty
+    truncated: tf.Tensor  # bool: it met `max_length` before an end token
+
+
+class _Live(NamedTuple):
+    """The sources that are still being searched."""
+
+    sources: tf.Tensor  # [sources]: their rows in the batch
+    tokens: tf.Tensor  # [sources, beams, 1 + time], from the start token on
+    log_probabilities: tf.Tensor  # [sources, beams]; NO_SCORE for a beam that has ended
+    best_scores: tf.Tensor  # [sources, results]: those of the sequences that have ended
+    limits: tf.Tensor  # [sources]
+    memory: Any
+
+
+def greedy_search(
+    step: Callable[..., tuple[tf.Tensor, Any]],
+    state: Any,
+    *,
+    start_id: int,
+    end_id: int,
+    max_length: int | tf.Tensor,
+    length_penalty: float = 1.0,
+    memory: Any = None,
+) -> SearchResult:
+    """Takes the most probable token at each step. The arguments are those of `beam_search`."""
+    limits = _limits(state, max_length, length_penalty)
+    batch = tf.shape(limits)[0]
+    memory = () if memory is None else (memory,)
+
+    def body(time: tf.Tensor, live: tuple, tokens: tf.Tensor, totals: tf.Tensor) -> tuple:
+        sources, previous, state, memory = live
+        logits, new_state = step(previous, state, *memory)
+        best, chosen = (x[:, 0] for x in tf.math.top_k(_log_softmax(logits)))
+        places = tf.stack([sources, tf.fill(tf.shape(sources), time)], 1)
+        tokens = tf.tensor_scatter_nd_update(tokens, places, chosen)
+        totals = tf.tensor_scatter_nd_add(totals, sources[:, None], best)
+        goes_on = tf.not_equal(chosen, end_id) & (time + 1 < tf.gather(limits, sources))
+        live = _keep((sources, chosen, _like(state, new_state), memory), goes_on)
+        return time + 1, live, tokens, totals
+
+    live = (tf.range(batch), tf.fill([batch], start_id), state, memory)
+    empty = tf.fill([batch, tf.maximum(tf.reduce_max(limits), 0)], end_id)
+    time, _, tokens, totals = _loop(body, (tf.constant(0), live, empty, tf.zeros([batch])))
+    lengths, truncated = _measure(tokens, limits, end_id)
+    scores = totals / tf.cast(lengths, tf.float32) ** length_penalty
+    return SearchResult(tokens[:, :time], lengths, scores, truncated)
+
+
+def beam_search(
+    step: Callable[..., tuple[tf.Tensor, Any]],
+    state: Any,
+    *,
+    start_id: int,
+    end_id: int,
+    max_length: int | tf.Tensor,
+    beam_size: int = 5,
+    num_results: int = 1,
+    length_penalty: float = 1.0,
+    memory: Any = None,
+) -> SearchResult:
+    """Keeps the `beam_size` best continuations at each step, until none of them can win.
+
+    Args:
+        step: The step function, such as `cell.search_step`.
+        state: Its first state, with one row for each source.
+        start_id: The first token to feed.
+        end_id: The token that ends a sequence.
+        max_length: The most tokens in a sequence, its end included: one number, or `[batch]`.
+        beam_size: How many continuations to keep.
+        num_results: How many sequences to return, best first. If fewer were found, the other
+            slots have length 0 and the score -1e9.
+        length_penalty: A score is the log-probability over the length to this power.
+        memory: What `step` reads and does not change, such as `cell.prepare_memory(...)`.
+    """
+    check_number("beam_size", beam_size, 1, whole=True)
+    check_number("num_results", num_results, 1, beam_size, whole=True)
+    limits = _limits(state, max_length, length_penalty)
+    batch, width = tf.shape(limits)[0], tf.maximum(tf.reduce_max(limits), 0)
+
+    def normalize(log_probabilities: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+        scores = log_probabilities / tf.cast(length, tf.float32) ** length_penalty
+        return tf.where(log_probabilities > NO_SCORE / 2, scores, NO_SCORE)
+
+    def body(time: tf.Tensor, live: _Live, state: Any, found: tuple) -> tuple:
+        logits, new_state = step(tf.reshape(live.tokens[:, :, -1], [-1]), state, *live.memory)
+        count, beams = tf.unstack(tf.shape(live.log_probabilities))
+        size = tf.shape(logits)[-1]
+        totals = _log_softmax(logits) + tf.reshape(live.log_probabilities, [-1, 1])
+        totals, picks = tf.math.top_k(
+            tf.reshape(totals, [count, beams * size]), tf.minimum(beam_size, beams * size)
+        )
+        parents, chosen = picks // size, picks % size
+        tokens = tf.concat([tf.gather(live.tokens, parents, batch_dims=1), chosen[:, :, None]], -1)
+        ends = tf.equal(chosen, end_id) | (time + 1 >= live.limits[:, None])
+
+        def record() -> tuple:
+            scores = tf.where(ends, normalize(totals, time + 1), NO_SCORE)
+            scores, order = tf.math.top_k(tf.concat([live.best_scores, scores], 1), num_results)
+            padding = [[0, 0], [0, 0], [0, width - time - 1]]
+            padded = tf.pad(tokens[:, :, 1:], padding, constant_values=end_id)
+            candidates = tf.concat([tf.gather(found[0], live.sources), padded], 1)
+            best = (tf.gather(candidates, order, batch_dims=1), scores)
+            rows = live.sources[:, None]
+            return scores, tuple(map(tf.tensor_scatter_nd_update, found, (rows, rows), best))
+
+        best_scores, found = tf.cond(tf.reduce_any(ends), record, lambda: (live.best_scores, found))
+        totals = tf.where(ends, NO_SCORE, totals)
+        # At best, a live beam loses nothing more and is divided by the greatest length.
+        can_win = normalize(tf.reduce_max(totals, 1), live.limits) > best_scores[:, -1]
+        live = live._replace(tokens=tokens, log_probabilities=totals, best_scores=best_scores)
+        live, rows = _keep((live, parents + tf.range(count)[:, None] * beams), can_win)
+        state = _gather(_like(state, new_state), tf.reshape(rows, [-1]))
+        return time + 1, live, state, found
+
+    no_scores = tf.fill([batch, num_results], NO_SCORE)
+    live = _Live(
+        sources=tf.range(batch),
+        tokens=tf.fill([batch, 1, 1], start_id),
+        log_probabilities=tf.zeros([batch, 1]),
+        best_scores=no_scores,
+        limits=limits,
+        memory=() if memory is None else (memory,),
+    )
+    found = (tf.fill([batch, num_results, width], end_id), no_scores)
+    growing = live._replace(
+        tokens=tf.TensorSpec([None] * 3), log_probabilities=tf.TensorSpec([None] * 2)
+    )
+    first = (tf.constant(0), live, state, found)
+    _, _, _, (tokens, scores) = _loop(body, first, (first[0], growing, state, found))
+    lengths, truncated = _measure(tokens, limits[:, None], end_id)
+    lengths = tf.where(scores > NO_SCORE, lengths, 0)
+    return SearchResult(tokens[:, :, : tf.reduce_max(lengths)], lengths, scores, truncated)
+
+
+def _limits(state: Any, max_length: int | tf.Tensor, length_penalty: float) -> tf.Tensor:
+    check_number("length_penalty", length_penalty, 0, 5)
+    if isinstance(max_length, int):
+        check_number("max_length", max_length, 1)
+    batch = tf.shape(tf.nest.flatten(state)[0])[:1]
+    return tf.broadcast_to(tf.maximum(tf.cast(max_length, tf.int32), 1), batch)
+
+
+def _log_softmax(logits: tf.Tensor) -> tf.Tensor:
+    return tf.nn.log_softmax(tf.cast(logits, tf.float32))
+
+
+def _like(state: Any, new_state: Any) -> Any:
+    """Lets a step return a list where it was given a tuple."""
+    return tf.nest.pack_sequence_as(state, tf.nest.flatten(new_state))
+
+
+def _gather(nest: Any, rows: tf.Tensor) -> Any:
+    return tf.nest.map_structure(lambda x: tf.gather(x, rows), nest)
+
+
+def _keep(nest: Any, mask: tf.Tensor) -> Any:
+    return tf.cond(tf.reduce_all(mask), lambda: nest, lambda: _gather(nest, tf.where(mask)[:, 0]))
+
+
+def _loop(body: Callable[..., tuple], first: tuple, shapes: tuple | None = None) -> tuple:
+    """Runs until no source is live. The second loop variable starts with the live sources."""
+    invariants = tf.nest.map_structure(
+        lambda x: tf.TensorShape([None, *x.shape[1:]] if len(x.shape) else []), shapes or first
+    )
+    return tf.while_loop(
+        lambda _, live, *rest: tf.size(live[0]) > 0, body, first, shape_invariants=invariants
+    )
+
+
+def _measure(tokens: tf.Tensor, limits: tf.Tensor, end_id: int) -> tuple[tf.Tensor, tf.Tensor]:
+    words = tf.math.count_nonzero(tf.not_equal(tokens, end_id), axis=-1, dtype=tf.int32)
+    return tf.minimum(words + 1, limits), words >= limits

@@ -1,0 +1,97 @@
+"""Saves and opens `.keras` files, so that a file is whole or absent, and a bad one says why."""
+
+import contextlib
+import json
+import os
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from ss_keras import distribute
+from ss_keras.errors import InputError, check_version
+from ss_keras.model import FORMAT_VERSION, Seq2Seq
+
+
+class DivergedError(FloatingPointError):
+    """Training has produced a number that is not finite."""
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a name to write under, and then puts that file in place of `path` in one step."""
+    partial = path.with_name(f".partial-{path.name}")
+    try:
+        yield partial
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def save_model(model: keras.Model, path: Path, extra: dict[str, bytes] | None = None) -> None:
+    """Saves a `.keras` file with `extra` members. Every worker calls it, and the chief writes."""
+    if not all(np.isfinite(weight.numpy()).all() for weight in model.trainable_weights):
+        raise DivergedError("The weights are no longer finite.")
+    with contextlib.ExitStack() as stack:
+        if not distribute.is_chief(model.distribute_strategy):
+            # Saving sums the metrics over the workers, so the others have to go through it too.
+            path = Path(stack.enter_context(tempfile.TemporaryDirectory()), path.name)
+        partial = stack.enter_context(replacing(path))
+        model.save(partial)
+        with zipfile.ZipFile(partial, "a") as archive:
+            for name, content in (extra or {}).items():
+                archive.writestr(name, content)
+
+
+@contextlib.contextmanager
+def opening(path: Path) -> Iterator[zipfile.ZipFile]:
+    """Opens a `.keras` file after checking its checksums, and turns damage into a plain error."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if member := archive.testzip():
+                raise ValueError(f"{member} fails its checksum")
+            yield archive
+    except InputError:
+        raise
+    except (OSError, zipfile.BadZipFile, LookupError, TypeError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0][:200]
+        raise InputError(f"{path} is damaged or is not an ss_keras model: {reason}") from error
+
+
+def load_model(path: Path, **changes: Any) -> Seq2Seq:
+    """Opens a `Seq2Seq`, uncompiled, with `changes` to its config.
+
+    It builds this one class from plain values, and so runs no code that the file names.
+    """
+    with opening(path) as archive:
+        saved = json.loads(archive.read("config.json"))
+        if saved["registered_name"] != keras.saving.get_registered_name(Seq2Seq):
+            raise InputError(f"{path} holds a {saved['class_name']}, not an ss_keras.Seq2Seq.")
+        config = saved["config"]
+        check_version(str(path), config.get("format_version"), FORMAT_VERSION)
+        if any(isinstance(value, dict | list) for value in config.values()):
+            raise ValueError("its settings are not plain values")
+        model = Seq2Seq.from_config({**config, **changes})
+        model.load_weights(path)
+    return model
+
+
+@contextlib.contextmanager
+def averaged_weights(model: keras.Model) -> Iterator[None]:
+    """Puts the optimizer's moving averages in place of the weights, if it keeps any."""
+    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+    if not optimizer.use_ema:
+        yield
+        return
+    weights = model.get_weights()
+    optimizer.finalize_variable_values(model.trainable_weights)
+    try:
+        yield
+    finally:
+        model.set_weights(weights)

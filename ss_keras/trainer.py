@@ -1,0 +1,278 @@
+"""How a `Seq2Seq` compiles, and takes a step on one device or many."""
+
+import math
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from ss_keras import distribute, randomness
+from ss_keras.errors import InputError, check_number
+from ss_keras.network import Network
+from ss_keras.optimizer import default_optimizer
+from ss_keras.run_length import RunLength
+from ss_keras.tokenizer import PADDING_ID
+
+
+class Trainer(Network):
+    """Keras's `fit` and `evaluate` over a step that stays compiled under any strategy."""
+
+    _run_length: RunLength | None = None
+    _batches_to_skip = 0
+
+    def compile(
+        self,
+        optimizer: Any = None,
+        loss: Any = None,
+        *,
+        jit_compile: bool | str = "auto",
+        micro_batches: int = 1,
+        **kwargs: Any,
+    ) -> None:
+        """Keras's `compile`, with defaults that train well.
+
+        Args:
+            optimizer: By default, the preset's recipe.
+            loss: By default, cross-entropy with the model's label smoothing. Your own takes
+                `(targets, logits)` and gives a loss for each token. Either is averaged over the
+                batch's real tokens.
+            jit_compile: XLA is on unless this is False, on a CPU and under a strategy too.
+            micro_batches: Accumulates each batch's gradient over this many parts, to save memory.
+            **kwargs: `metrics`, `weighted_metrics`, `steps_per_execution` and the rest.
+        """
+        check_number("micro_batches", micro_batches, 1, whole=True)
+        self._token_loss = _per_token(loss)
+        self._micro_batches = micro_batches
+        if jit_compile == "auto":
+            jit_compile = not kwargs.get("run_eagerly")
+        with self.distribute_strategy.scope():
+            optimizer = default_optimizer(self.architecture) if optimizer is None else optimizer
+            super().compile(optimizer, loss, jit_compile=jit_compile, **kwargs)
+            if not self.optimizer.built:
+                self.optimizer.build(self.trainable_variables)
+        # Keras clips each replica's gradient and then sums. `train_step` sums first.
+        inner = getattr(self.optimizer, "inner_optimizer", self.optimizer)
+        inner._all_reduce_sum_gradients = list
+
+    @property
+    def jit_compile(self) -> bool:
+        return bool(self._jit_compile)
+
+    @jit_compile.setter
+    def jit_compile(self, value: bool) -> None:
+        # Keras's setter would turn XLA off under several replicas.
+        self._jit_compile = value
+
+    def get_compile_config(self) -> dict[str, Any] | None:
+        config = super().get_compile_config()
+        return config and {**config, "micro_batches": self._micro_batches}
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        self.compile(**keras.saving.deserialize_keras_object(config))
+
+    def fit(self, x: Any = None, *args: Any, callbacks: Any = None, **kwargs: Any) -> Any:
+        """Keras's `fit`, on batches from `make_dataset`."""
+        if len(args) > 4:
+            raise InputError("Pass `callbacks`, and the arguments after it, by name.")
+        if not isinstance(x, tf.data.Dataset) and hasattr(x, "fingerprint"):
+            raise InputError("`fit` takes batches: pass `model.make_dataset(corpus)`.")
+        self._assert_compile_called("fit")
+        callbacks = keras.tree.flatten(getattr(callbacks, "callbacks", callbacks) or [])
+        if not any(isinstance(callback, RunLength) for callback in callbacks):
+            callbacks.append(RunLength())
+        callbacks.sort(key=lambda callback: getattr(callback, "_rank", 0))
+        callbacks[0].callbacks = callbacks
+        callbacks[0].fixed_epoch_steps = kwargs.get("steps_per_epoch") is not None
+        if kwargs.get("verbose", "auto") != 0:
+            print(self._describe_run(), file=sys.stderr)
+        # The dataset shuffles itself, and Keras warns when asked to.
+        kwargs.setdefault("shuffle", not isinstance(x, tf.data.Dataset))
+        try:
+            return super().fit(x, *args, callbacks=callbacks, **kwargs)
+        finally:
+            self._run_length, self._batches_to_skip, self._initial_epoch = None, 0, None
+
+    def _describe_run(self) -> str:
+        return (
+            f"Training on {distribute.describe_devices(self.distribute_strategy)} in "
+            f"{self.dtype_policy.name}, XLA {'on' if self.jit_compile else 'off'}."
+        )
+
+    def _pass_number(self) -> int:
+        """Names a pass over the data by the batches trained on before it, even after a resume."""
+        return self.sampling_flags.counts.batches - self._batches_to_skip
+
+    def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
+        """Keras averages a first batch over the replicas here, which fails. All else is built."""
+        if self._compile_metrics is not None and not self._compile_metrics.built:
+            with self.distribute_strategy.scope():
+                logits = tf.zeros([1, 1, self.decoder.vocabulary_size])
+                self._compile_metrics.build(tf.zeros([1, 1], tf.int32), logits)
+
+    def _loss_sum(
+        self, x: dict, y: tf.Tensor, weights: tf.Tensor, key: tf.Tensor | None, defer: bool = False
+    ) -> tuple[tf.Tensor, tf.Tensor | tuple]:
+        """The weighted sum of the tokens' losses, and the logits if a metric wants them."""
+        decoded = self._decode(x, key, defer)
+        if self._token_loss is None:
+            losses = self._cross_entropy(decoded, y)
+        else:
+            losses = self._token_loss(y, self._logits(decoded))
+            if losses.shape.rank != 2:
+                raise InputError(f"`loss` must give [batch, time]. Received: {losses.shape}")
+        logits = () if self._compile_metrics is None else self._logits(decoded)
+        return tf.reduce_sum(losses * weights), logits
+
+    def _gradients(
+        self, x: dict, y: tf.Tensor, weights: tf.Tensor, key: tf.Tensor, scale: tf.Tensor
+    ) -> tuple[tf.Tensor, list[tf.Tensor], tf.Tensor | tuple]:
+        """The forward pass and its gradient: the one function that XLA compiles for each shape."""
+        with tf.GradientTape() as tape:
+            loss, logits = self._loss_sum(x, y, weights, key, defer=True)
+            scaled = loss * scale
+        gradients = tape.gradient(scaled, self.trainable_weights)
+        return loss, [tf.convert_to_tensor(gradient) for gradient in gradients], logits
+
+    def _apply(self, gradients: list[tf.Tensor]) -> None:
+        self.optimizer.apply(gradients, self.trainable_weights)
+
+    def train_step(self, data: tuple) -> dict[str, tf.Tensor]:
+        x, y, weights = _unpack(data)
+        x, key = self._draw(x, training=True)
+        replicas = tf.distribute.get_replica_context()
+        num_tokens = replicas.all_reduce("SUM", tf.reduce_sum(weights))
+        scale = self.optimizer.scale_loss(tf.math.divide_no_nan(1.0, num_tokens))
+
+        def run(index: tf.Tensor | int, x: dict, y: tf.Tensor, weights: tf.Tensor) -> tuple:
+            loss, gradients, logits = self._compiled_gradients(
+                x, y, weights, randomness.fold(key, index), scale
+            )
+            self._update_metrics(loss, y, logits, weights)
+            return gradients
+
+        if self._micro_batches == 1:
+            gradients = run(0, x, y, weights)
+        else:
+            gradients = _accumulate(
+                run, (x, y, weights), self._micro_batches, self.trainable_weights
+            )
+        self._compiled_apply(replicas.all_reduce("SUM", gradients))
+        return self.get_metrics_result()
+
+    def test_step(self, data: tuple) -> dict[str, tf.Tensor]:
+        x, y, weights = _unpack(data)
+        x, _ = self._draw({**x, "flags": None}, training=False)
+        loss, logits = self._loss_sum(x, y, weights, key=None)
+        self._update_metrics(loss, y, logits, weights)
+        return self.get_metrics_result()
+
+    def _update_metrics(self, loss: tf.Tensor, y: tf.Tensor, logits: Any, weights: Any) -> None:
+        num_tokens = tf.reduce_sum(weights)
+        self._loss_tracker.update_state(tf.math.divide_no_nan(loss, num_tokens), num_tokens)
+        if self._compile_metrics is not None:
+            # With the mask, unweighted metrics leave the padding out as well.
+            logits._keras_mask = weights != 0
+            self._compile_metrics.update_state(y, logits, weights)
+
+    def make_train_function(self, force: bool = False) -> None:
+        if self.train_function is not None and not force:
+            return
+        # The update is compiled apart, so once and not for each shape. Under a strategy it
+        # crosses replicas, which a compiled function cannot.
+        alone = self._distribute_strategy is None
+        self._compiled_gradients = self._function(self._gradients, self.jit_compile)
+        self._compiled_apply = (
+            self._function(self._apply, self.jit_compile) if alone else self._apply
+        )
+        run_batches = self._over_batches(self.train_step)
+
+        def train_function(iterator: Iterator) -> dict[str, tf.Tensor]:
+            for _ in range(self._batches_to_skip):
+                next(iterator)
+            self._batches_to_skip = 0
+            return run_batches(
+                iterator, self._run_length.steps_left if self._run_length else math.inf
+            )
+
+        self.train_function = train_function
+
+    def make_test_function(self, force: bool = False) -> None:
+        # Not compiled: one pass would not repay it.
+        if self.test_function is None or force:
+            self.test_function = self._over_batches(self.test_step)
+
+    def _function(self, function: Callable, jit_compile: bool = False) -> Callable:
+        if self.run_eagerly:
+            return function
+        return tf.function(
+            function, jit_compile=jit_compile, reduce_retracing=True, autograph=False
+        )
+
+    def _over_batches(self, step: Callable) -> Callable:
+        """Runs `steps_per_execution` batches. Keras's own version fails under a strategy."""
+        strategy = self.distribute_strategy
+
+        def on_replicas(data: tuple) -> dict[str, tf.Tensor]:
+            logs = strategy.run(
+                tf.autograph.experimental.do_not_convert(lambda d: step(d)), (data,)
+            )
+            if self._distribute_strategy is None:
+                return logs
+            return {**strategy.experimental_local_results(logs)[0], **self.get_metrics_result()}
+
+        one_batch = self._function(on_replicas)
+
+        def run_batches(iterator: Iterator, most: float = math.inf) -> dict[str, tf.Tensor]:
+            logs = None
+            for _, data in zip(range(int(min(self.steps_per_execution, most))), iterator):  # noqa: B905
+                logs = one_batch(data)
+            if logs is None:
+                raise StopIteration
+            return logs
+
+        return run_batches
+
+
+def _unpack(data: tuple) -> tuple[dict, tf.Tensor, tf.Tensor]:
+    x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
+    if y is None or not isinstance(x, dict) or not {"source", "decoder_input"} <= x.keys():
+        raise InputError(
+            "A batch is ({'source': ids, 'decoder_input': ids}, target ids), with optional "
+            "weights. `model.make_dataset(corpus)` makes them."
+        )
+    y = tf.cast(y, tf.int32)
+    is_token = tf.cast(tf.not_equal(y, PADDING_ID), tf.float32)
+    if weights is None:
+        return x, y, is_token
+    weights = tf.cast(weights, tf.float32)
+    return x, y, is_token * (weights[:, None] if weights.shape.rank == 1 else weights)
+
+
+def _per_token(loss: Any) -> Callable[[tf.Tensor, tf.Tensor], tf.Tensor] | None:
+    if loss is None:
+        return None
+    loss = keras.losses.get(loss)
+    takes_probabilities = loss is keras.losses.sparse_categorical_crossentropy
+    if takes_probabilities or getattr(loss, "from_logits", None) is False:
+        raise InputError(
+            "The model gives logits. Leave `loss` out, or pass "
+            "keras.losses.SparseCategoricalCrossentropy(from_logits=True)."
+        )
+    return loss.call if isinstance(loss, keras.losses.Loss) else loss
+
+
+def _accumulate(run: Callable, batch: Any, parts: int, variables: list) -> list[tf.Tensor]:
+    """Sums `run(index, *part)` over equal parts of the batch, one after the other."""
+    rows = tf.shape(batch[1])[0]
+    size = (rows + parts - 1) // parts
+    batch = tf.nest.map_structure(lambda x: tf.pad(x, [[0, size * parts - rows], [0, 0]]), batch)
+
+    def body(index: tf.Tensor, totals: list[tf.Tensor]) -> tuple:
+        part = tf.nest.map_structure(lambda x: x[index * size : (index + 1) * size], batch)
+        gradients = zip(totals, run(index, *part), strict=True)
+        return index + 1, [total + tf.reshape(more, total.shape) for total, more in gradients]
+
+    zeros = [tf.zeros(variable.shape) for variable in variables]
+    return tf.while_loop(lambda i, _: i < parts, body, (0, zeros), parallel_iterations=1)[1]
