@@ -4,9 +4,12 @@ import dataclasses
 import importlib.metadata
 import json
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
+import keras
+import sentencepiece
 import tensorflow as tf
 
 from ss_keras.errors import InputError, check_version
@@ -15,9 +18,9 @@ from ss_keras.signatures import MAX_INPUT_BYTES, Decoding, Signatures
 from ss_keras.tokenizer import Tokenizer, text_ops
 
 FORMAT_VERSION = 1
+GRAPH = "saved_model.pb"
 MANIFEST = "assets.extra/ss_keras_manifest.json"
 WARM_UP = "assets.extra/tf_serving_warmup_requests"
-_LIBRARIES = ("ss-keras", "tensorflow", "tensorflow-text", "keras", "sentencepiece")
 
 
 def write(
@@ -29,20 +32,30 @@ def write(
     root = tf.Module()
     root.weights = [weight.value for weight in network.encoder.weights + network.decoder.weights]
     root.tokenizers = [tokenizer.resource for tokenizer in tokenizers]
-    tf.saved_model.save(root, path, signatures)
-    tf.io.gfile.makedirs(tf.io.gfile.join(path, os.path.dirname(MANIFEST)))
-    with tf.io.TFRecordWriter(tf.io.gfile.join(path, WARM_UP)) as writer:
-        for record in _warm_up_records(signatures, tokenizers):
-            writer.write(record)
     manifest = {
         "format_version": FORMAT_VERSION,
         "decoding": {**dataclasses.asdict(decoding), "max_input_bytes": MAX_INPUT_BYTES},
         "model": dataclasses.asdict(network.architecture),
         "signatures": list(signatures),
-        "libraries": {name: importlib.metadata.version(name) for name in _LIBRARIES},
+        "libraries": {
+            "ss-keras": importlib.metadata.version("ss-keras"),
+            "tensorflow": tf.__version__,
+            "tensorflow-text": text_ops().__version__,
+            "keras": keras.__version__,
+            "sentencepiece": sentencepiece.__version__,
+        },
     }
-    with tf.io.gfile.GFile(tf.io.gfile.join(path, MANIFEST), "w") as file:
-        file.write(json.dumps(manifest, indent=2) + "\n")
+    try:
+        tf.saved_model.save(root, path, signatures)
+        tf.io.gfile.makedirs(tf.io.gfile.join(path, os.path.dirname(MANIFEST)))
+        with tf.io.TFRecordWriter(tf.io.gfile.join(path, WARM_UP)) as writer:
+            for record in _warm_up_records(signatures, tokenizers):
+                writer.write(record)
+        with tf.io.gfile.GFile(tf.io.gfile.join(path, MANIFEST), "w") as file:
+            # A setting may be a NumPy number, which `json` does not know.
+            file.write(json.dumps(manifest, indent=2, default=lambda x: x.item()) + "\n")
+    except tf.errors.OpError as error:
+        raise OSError(f"Cannot write the export {path}: {reason(error)}") from error
 
 
 def _warm_up_records(
@@ -62,7 +75,7 @@ def _warm_up_records(
 
 
 def is_saved_model(path: str) -> bool:
-    return bool(tf.io.gfile.exists(tf.io.gfile.join(path, "saved_model.pb")))
+    return bool(tf.io.gfile.exists(tf.io.gfile.join(path, GRAPH)))
 
 
 def read_manifest(path: str) -> dict[str, Any]:
@@ -84,5 +97,10 @@ def load(path: str) -> Any:
     try:
         return tf.saved_model.load(path)
     except Exception as error:  # TensorFlow raises a dozen kinds for a damaged file.
-        reason = str(error).strip().partition("\n")[0]
-        raise InputError(f"The export {path} is damaged: {reason}") from error
+        raise InputError(f"The export {path} is damaged: {reason(error)}") from error
+
+
+def reason(error: Exception) -> str:
+    """One line of an error's text, without the names of TensorFlow's functions and nodes."""
+    text = re.sub(r"\{\{.*?\}\}|\[Op:.*", "", str(error))
+    return text.strip().partition("\n")[0].strip()

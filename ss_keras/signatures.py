@@ -97,6 +97,8 @@ class Signatures:
         # Summed in float64, since float32 rounding would depend on the batch's padding.
         terms = tf.cast(tf.where(is_token, log_probabilities, 0.0), tf.float64)
         total = tf.cast(tf.reduce_sum(terms, 1), tf.float32)
+        # As in the other signatures, blank text is certain to give a blank translation.
+        total = tf.where(tf.equal(source.lengths, 1) & tf.equal(target.lengths, 1), 0.0, total)
         return {
             "log_probability": total,
             "score": total / tf.cast(target.lengths, tf.float32) ** self._decoding.length_penalty,
@@ -213,7 +215,7 @@ class Signatures:
 def _blank_where(
     found: search.SearchResult, blank: tf.Tensor, spare: tf.Tensor | bool = False
 ) -> search.SearchResult:
-    """A blank source has one translation, which is blank and certain. Its `spare` slots are empty."""
+    """A blank source has one translation, blank and certain. Its `spare` slots are empty."""
     return search.SearchResult(
         tf.where(blank[..., None], END_ID, found.tokens),
         tf.where(blank, 0, found.lengths),
