@@ -10,9 +10,11 @@ from ss_keras import schedules
 from ss_keras.attention import Attention
 from ss_keras.callbacks import ScheduledSampling, TranslationScore
 from ss_keras.cell import ScheduledSamplingCell
+from ss_keras.checkpoint import Checkpoint
 from ss_keras.corpus import Corpus
 from ss_keras.errors import InputError
 from ss_keras.model import Seq2Seq
+from ss_keras.publishing import publish
 from ss_keras.run_length import RunLength
 from ss_keras.sampling import SamplingFlags, append_flags
 from ss_keras.scoring import score
@@ -21,6 +23,7 @@ from ss_keras.tokenizer import Tokenizer
 
 __all__ = [
     "Attention",
+    "Checkpoint",
     "Corpus",
     "InputError",
     "RunLength",
@@ -33,6 +36,7 @@ __all__ = [
     "append_flags",
     "beam_search",
     "greedy_search",
+    "publish",
     "schedules",
     "score",
 ]

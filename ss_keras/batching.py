@@ -7,7 +7,7 @@ import math
 import os
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import IO
 
 import numpy as np
@@ -133,41 +133,53 @@ class Batches:
     def __len__(self) -> int:
         return sum(bucket.num_batches for bucket in self._buckets)
 
-    def read(self, key: tuple[int, ...] | None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """One pass of (source, target) ids, in the order that `key` gives, or unshuffled."""
+    def read(self, slot: int, key: tuple[int, ...] | None) -> tuple[np.ndarray, np.ndarray]:
+        """The (source, target) ids of one batch of the pass that `key` orders, or unshuffled."""
+        if key is not None:
+            slot = int(permute(np.array([slot]), len(self), (*key, 0))[0])
         firsts = np.cumsum([0, *(bucket.num_batches for bucket in self._buckets)])
-        for start in range(0, len(self), 1024):
-            slots = np.arange(start, min(start + 1024, len(self)))
-            for slot in slots if key is None else permute(slots, len(self), (*key, 0)):
-                index = int(np.searchsorted(firsts, slot, side="right")) - 1
-                bucket, batch = self._buckets[index], slot - firsts[index]
-                # Equal shares, so that no last batch is left with a few rows.
-                ends = [n * bucket.num_pairs // bucket.num_batches for n in (batch, batch + 1)]
-                pairs = np.arange(*ends)
-                if key is not None:
-                    pairs = permute(pairs, bucket.num_pairs, (*key, index + 1))
-                yield bucket.read(pairs)
+        index = int(np.searchsorted(firsts, slot, side="right")) - 1
+        bucket, batch = self._buckets[index], slot - firsts[index]
+        # Equal shares, so that no last batch is left with a few rows.
+        ends = [n * bucket.num_pairs // bucket.num_batches for n in (batch, batch + 1)]
+        pairs = np.arange(*ends)
+        if key is not None:
+            pairs = permute(pairs, bucket.num_pairs, (*key, index + 1))
+        return bucket.read(pairs)
 
-    def dataset(self, get_key: Callable[[], tuple[int, ...] | None]) -> tf.data.Dataset:
-        """Batches `(x, y, weights)` for `fit`. Each pass asks `get_key` for its order."""
+    def dataset(self, seed: int | None, pass_number: Callable[[], int]) -> tf.data.Dataset:
+        """Batches `(x, y, weights)` for `fit`, shuffled by `seed` and the number of each pass."""
 
-        def batches() -> Iterator[tuple]:
-            for source, target in self.read(get_key()):
-                is_token = target != PADDING_ID
-                shifted = np.pad(target[:, :-1], ((0, 0), (1, 0)), constant_values=START_ID)
-                x = {"source": source, "decoder_input": shifted * is_token}
-                yield x, target, is_token.astype(np.float32)
+        def read(number: np.ndarray, slot: np.ndarray) -> tuple[np.ndarray, ...]:
+            source, target = self.read(int(slot), None if seed is None else (seed, int(number)))
+            is_token = target != PADDING_ID
+            shifted = np.pad(target[:, :-1], ((0, 0), (1, 0)), constant_values=START_ID)
+            return source, shifted * is_token, target, is_token.astype(np.float32)
 
-        ids, weights = (tf.TensorSpec([None, None], dtype) for dtype in (tf.int32, tf.float32))
-        spec = ({"source": ids, "decoder_input": ids}, ids, weights)
+        @tf.autograph.experimental.do_not_convert
+        def batch(number: tf.Tensor, slot: tf.Tensor) -> tuple:
+            arrays = tf.numpy_function(read, [number, slot], [tf.int32] * 3 + [tf.float32])
+            source, shifted, *rest = (tf.ensure_shape(x, [None, None]) for x in arrays)
+            return {"source": source, "decoder_input": shifted}, *rest
+
+        @tf.autograph.experimental.do_not_convert
+        def one_pass(_: tf.Tensor) -> tf.data.Dataset:
+            number = tf.numpy_function(lambda: np.int64(pass_number()), [], tf.int64)
+            numbers = tf.data.Dataset.from_tensors(number).repeat()
+            return tf.data.Dataset.zip(numbers, tf.data.Dataset.range(len(self)))
+
         options = tf.data.Options()
         options.experimental_distribute.auto_shard_policy = (
             tf.data.experimental.AutoShardPolicy.DATA
         )
+        # A batch takes under a millisecond, and a prefetch buffer logs warnings while XLA compiles.
+        options.autotune.enabled = options.experimental_optimization.inject_prefetch = False
+        # Not `from_generator`, which changes the settings of malloc for the whole process.
         return (
-            tf.data.Dataset.from_generator(batches, output_signature=spec)
+            tf.data.Dataset.range(1)
+            .flat_map(one_pass)
+            .map(batch)
             .apply(tf.data.experimental.assert_cardinality(len(self)))
-            .prefetch(2)
             .with_options(options)
         )
 

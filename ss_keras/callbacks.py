@@ -120,6 +120,10 @@ class ScheduledSampling(keras.callbacks.Callback):
             sampled = now.sampled_tokens - start.sampled_tokens
             logs["sampled_share"] = sampled / max(1, now.tokens - start.tokens)
 
+    def _describe(self) -> dict[str, Any]:
+        is_known = isinstance(self.schedule, schedules.Schedule)
+        return {"schedule": repr(self.schedule) if is_known else f"a function of {self.unit}"}
+
     def _get_state(self) -> dict[str, Any]:
         return {"epoch_start": self._epoch_start}
 
@@ -168,7 +172,7 @@ class TranslationScore(keras.callbacks.Callback):
         self.best_path = None if best_path is None else Path(best_path)
         if self.best_path and self.best_path.suffix != ".keras":
             raise InputError(f"`best_path` must end in .keras. Received: {best_path}")
-        self._references = corpus.references()
+        self._references, self._data = corpus.references(), corpus._summary
         self.beam_size, self.every, self.monitor, self.patience = (
             beam_size,
             every,
@@ -221,6 +225,9 @@ class TranslationScore(keras.callbacks.Callback):
 
     def _report(self, logs: dict[str, float], translations: list[str]) -> None:
         """Called with each score, for a subclass that keeps a record."""
+
+    def _describe(self) -> dict[str, Any]:
+        return {"the validation data": self._data, "monitor": self.monitor}
 
     def _get_state(self) -> dict[str, Any]:
         return {"step": self._scored_step, "latest": self._latest}

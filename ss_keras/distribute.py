@@ -1,9 +1,11 @@
 """Strategies, and what the workers of one job have to agree on."""
 
+import contextlib
 import functools
 import json
 import os
-from collections.abc import Callable, Sequence
+import signal
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -32,6 +34,24 @@ def choose_strategy() -> tf.distribute.Strategy:
     if len(devices) > 1:
         return tf.distribute.MirroredStrategy([device.name for device in devices])
     return tf.distribute.get_strategy()
+
+
+@contextlib.contextmanager
+def job() -> Iterator[tf.distribute.Strategy]:
+    """The strategy of a whole process. A lost worker raises `ConnectionError`."""
+    strategy = choose_strategy()
+    if not has_workers(strategy):
+        yield strategy
+        return
+    # TensorFlow has taken SIGTERM over, and would ignore it.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    errors = tf.errors
+    try:
+        yield strategy
+    except (errors.UnavailableError, errors.AbortedError, errors.CancelledError) as error:
+        raise ConnectionError(
+            "A worker was lost, so the job has ended. Start every worker again to resume."
+        ) from error
 
 
 def has_workers(strategy: tf.distribute.Strategy) -> bool:

@@ -51,3 +51,21 @@ def check_version(what: str, found: Any, newest: int) -> None:
             f"{what} has format version {found}, and this ss_keras reads up to {newest}. "
             "Upgrade ss_keras to open it."
         )
+
+
+def check_unchanged(folder: object, before: dict[str, Any], now: dict[str, Any]) -> None:
+    """Requires a resumed run to have the settings that it was started with."""
+
+    def show(value: Any) -> str:
+        return "not given" if value is None else str(value)
+
+    changes = [
+        f"{name} was {show(value)} and is now {show(now.get(name))}"
+        for name, value in before.items()
+        if now.get(name) != value
+    ]
+    if changes:
+        raise InputError(
+            f"{folder} holds a run with other settings: {'; '.join(changes)}. Resume it as it was "
+            "started, or choose another folder."
+        )

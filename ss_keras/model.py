@@ -149,7 +149,10 @@ class Seq2Seq(Trainer):
             batch_size,
             replicas,
         )
-        return batches.dataset(lambda: (self.seed, self._pass_number()) if shuffle else None)
+        dataset = batches.dataset(self.seed if shuffle else None, self._pass_number)
+        # For a checkpoint to recognise.
+        dataset._ss_keras_data = {"the training data": corpus._summary, "shuffle": shuffle}
+        return dataset
 
     def translate(
         self, lines: Iterable[str], *, beam_size: int | None = None, length_penalty: float = 1.0

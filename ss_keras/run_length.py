@@ -1,5 +1,6 @@
 """Where a run stands, which the learning rate and the schedules follow."""
 
+import contextlib
 import math
 import time
 from typing import Any
@@ -39,11 +40,14 @@ class RunLength(keras.callbacks.Callback):
         self.epoch = self.batch = self.step = 0
         # The batches of this epoch that were trained on before a resume.
         self.first_batch = 0
-        # Time that counts against `minutes` and passed before `fit`.
-        self.seconds_before = 0.0
+        # Time that counts against `minutes`: what passed before `fit`, and what is to follow it.
+        self.seconds_before = self.seconds_after = 0.0
         # What `Seq2Seq.fit` was given, for a checkpoint to read.
         self.fixed_epoch_steps = False
         self.callbacks: list[keras.callbacks.Callback] = []
+        self.data: dict[str, Any] = {}
+        # `Seq2Seq.fit` closes this, even after an error.
+        self.cleanup = contextlib.ExitStack()
 
     def set_model(self, model: keras.Model) -> None:
         super().set_model(model)
@@ -54,7 +58,7 @@ class RunLength(keras.callbacks.Callback):
         self.epoch = self.batch = self.step = self.first_batch = 0
         self._began = time.monotonic()
         self._seconds_at_start = self.seconds = self.seconds_before
-        self._resumed_seconds = 0.0
+        self._resumed_seconds = self._reserved = 0.0
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self.epoch, self.batch = epoch, self.first_batch
@@ -62,6 +66,8 @@ class RunLength(keras.callbacks.Callback):
             self.step = epoch * self.epoch_steps + self.batch
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if self.first_batch and self.batch == self.epoch_steps:
+            raise StopIteration  # How `fit` learns that a resumed epoch is a shorter one.
         optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
         if isinstance(optimizer, RunAdam) and self.has_known_end:
             limit = (self.step + 1) / _CLOCK_WARM_UP_STEPS if self.minutes else 1
@@ -74,10 +80,12 @@ class RunLength(keras.callbacks.Callback):
         done = int(min(done, self.steps_left))
         self.batch += done
         self.step += done
-        seconds = self.seconds_before + self._resumed_seconds + time.monotonic() - self._began
+        self.step_ended = time.monotonic()
+        self.seconds = self.seconds_before + self._resumed_seconds + self.step_ended - self._began
         if self.minutes:
-            (seconds,) = distribute.greatest(self.model.distribute_strategy, [seconds])
-        self.seconds = seconds
+            self.seconds, self._reserved = distribute.greatest(
+                self.model.distribute_strategy, [self.seconds, self.seconds_after]
+            )
         if self.is_over:
             self.model.stop_training = True
 
@@ -94,7 +102,11 @@ class RunLength(keras.callbacks.Callback):
 
     @property
     def is_over(self) -> bool:
-        return not self.steps_left or bool(self.minutes and self.seconds >= 60 * self.minutes)
+        return not self.steps_left or self.seconds >= self._last_second
+
+    @property
+    def _last_second(self) -> float:
+        return 60 * self.minutes - self._reserved if self.minutes else math.inf
 
     @property
     def has_known_end(self) -> bool:
@@ -112,18 +124,20 @@ class RunLength(keras.callbacks.Callback):
         if self.steps:
             shares.append((self.step + steps_ahead) / self.steps)
         if self.minutes:
-            allowed = max(1e-3, 60 * self.minutes - self._seconds_at_start)
+            allowed = max(1e-3, self._last_second - self._seconds_at_start)
             # The first step has no time behind it, and must not get a learning rate of zero.
             shares.append((self.seconds - self._seconds_at_start + 0.1 * steps_ahead) / allowed)
         return min(1.0, max(shares))
 
     def _get_state(self) -> dict[str, Any]:
-        return {"step": self.step, "seconds": self.seconds, "start": self._seconds_at_start}
+        clock = [self._seconds_at_start, self.seconds, self._reserved]
+        return {"step": self.step, "clock": clock}
 
     def _set_state(self, state: dict[str, Any]) -> None:
-        self.step, self._seconds_at_start = state["step"], state["start"]
+        self.step = state["step"]
+        self._seconds_at_start, self.seconds, self._reserved = state["clock"]
         self.epoch, self.first_batch = divmod(self.step, self.epoch_steps)
         self.batch = self.first_batch
         # Starting up again is not charged a second time.
-        self.seconds = state["seconds"]
+        self.seconds_after = self._reserved
         self._resumed_seconds = self.seconds - self.seconds_before

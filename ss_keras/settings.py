@@ -1,2 +1,214 @@
+"""The settings of `ss-keras train`. It imports no TensorFlow, so that mistakes are told at once."""
+
+import dataclasses
+import difflib
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from ss_keras.architecture import PRESETS, Architecture
+from ss_keras.corpus import Corpus
+from ss_keras.errors import InputError, check_choice, check_number
+
 # The sign that makes a greater score the better one.
 MONITORS = {"bleu": 1, "chrf": 1, "word_error_rate": -1, "symbol_error_rate": -1}
+PRECISIONS = {"float32": "float32", "bfloat16": "mixed_bfloat16", "float16": "mixed_float16"}
+SCHEDULES = ("none", "constant", "linear", "exponential", "inverse_sigmoid")
+DEFAULT_EPOCHS = 12
+_MOST_HELD_OUT = 1000
+
+
+def _option(group: str, help: str, default: Any = None) -> Any:
+    return dataclasses.field(default=default, metadata={"group": group, "help": help})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Pairs:
+    """Where pairs come from."""
+
+    source: Path | None = _option("Data", "Source sentences, one on each line.")
+    target: Path | None = _option("Data", "Their translations, line for line.")
+    pairs: Path | None = _option("Data", "Or one table: TSV, CSV or JSON Lines.")
+    source_column: str | None = _option("Data", "A column's name, or its number from 1.")
+    target_column: str | None = _option("Data", "Likewise.")
+    header: bool | None = _option("Data", "Whether row one is a header. By default, recognised.")
+    encoding: str = _option("Data", "The files' text encoding.", "utf-8")
+
+    def read(self, prefix: str = "") -> Corpus:
+        names = [prefix + name for name in ("source", "target", "pairs")]
+        source, target, pairs = (getattr(self, name) for name in names)
+        if source and target and not pairs:
+            is_table_option = self.source_column or self.target_column or self.header is not None
+            if is_table_option and not (self.pairs or getattr(self, "valid_pairs", None)):
+                raise InputError("Columns and --header are for a table, given with --pairs.")
+            return Corpus.from_files(source, target, encoding=self.encoding)
+        if pairs and not (source or target):
+            return Corpus.from_table(
+                pairs,
+                source_column=self.source_column,
+                target_column=self.target_column,
+                header=self.header,
+                encoding=self.encoding,
+            )
+        raise InputError("Give either {} and {}, or {}.".format(*map(flag, names)))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings(Pairs):
+    """One run. Each field is an option of the command, and a key of its TOML file."""
+
+    valid_source: Path | None = _option(
+        "Data", "Validation sources. By default, some are held out."
+    )
+    valid_target: Path | None = _option("Data", "Their translations.")
+    valid_pairs: Path | None = _option("Data", "Or a table of validation pairs.")
+
+    output: Path | None = _option("Run", "The run folder. If it holds this run, the run resumes.")
+    epochs: int | None = _option("Run", f"Passes over the data. By default {DEFAULT_EPOCHS}.")
+    steps: int | None = _option("Run", "Or a number of batches.")
+    minutes: float | None = _option("Run", "Or the wall time of the whole command.")
+    seed: int = _option("Run", "Fixes the weights, the shuffle, dropout and the flags.", 0)
+    validate_every: int | None = _option("Run", "Steps between scores. By default, an epoch.")
+    monitor: str = _option("Run", f"What picks the best model: {', '.join(MONITORS)}.", "bleu")
+    patience: int | None = _option("Run", "Stop after this many scores without a better one.")
+    checkpoint_minutes: float = _option("Run", "Minutes between checkpoints in an epoch.", 3.0)
+
+    schedule: str | None = _option("Sampling", f"{', '.join(SCHEDULES)}. By default, a late line.")
+    floor: float | None = _option("Sampling", "The last value of ε. With --schedule, 0.75.")
+    decay_start: float | None = _option("Sampling", "The share of the run before ε falls.")
+    decay_a: float | None = _option("Sampling", "PaddlePaddle's a, in place of those two.")
+    decay_b: float | None = _option("Sampling", "PaddlePaddle's b, in target tokens.")
+
+    init_from: Path | None = _option("Model", "Fine-tune this run folder or .keras file.")
+    preset: str | None = _option("Model", f"{' or '.join(PRESETS)}.")
+    embedding_dim: int | None = _option("Model", "The width of the embeddings.")
+    units: int | None = _option("Model", "The width of the recurrent cells.")
+    cell_type: str | None = _option("Model", "gru or lstm.")
+    num_encoder_layers: int | None = _option("Model", "Bidirectional layers.")
+    num_decoder_layers: int | None = _option("Model", "Decoder layers.")
+    attention: str | None = _option("Model", "additive or dot.")
+    dropout: float | None = _option("Model", "One rate in place of the preset's four.")
+    label_smoothing: float | None = _option("Model", "By default 0.1.")
+    max_length: int | None = _option("Model", "The most tokens on a side. By default 250.")
+
+    source_vocabulary: str | None = _option(
+        "Vocabulary", "subwords (the default), characters, symbols, or a SentencePiece model file."
+    )
+    target_vocabulary: str | None = _option("Vocabulary", "Likewise.")
+    shared_vocabulary: bool | None = _option("Vocabulary", "Learn one vocabulary for both sides.")
+    vocabulary_size: int | None = _option("Vocabulary", "By default it follows the corpus's size.")
+    placeholder: list[str] | None = _option("Vocabulary", "Text that stays one token. Repeatable.")
+
+    learning_rate: float | None = _option("Optimizer", "The peak rate. By default 0.003.")
+    batch_tokens: int | None = _option("Optimizer", "Target tokens in a batch, over all devices.")
+    batch_size: int | None = _option("Optimizer", "Or pairs in a batch.")
+    micro_batches: int = _option("Optimizer", "Accumulate each batch over this many parts.", 1)
+    averaging: float | None = _option("Optimizer", "Keep a moving average with this momentum.")
+    precision: str = _option("Optimizer", f"{', '.join(PRECISIONS)}; 16 bits are mixed.", "float32")
+    xla: bool = _option("Optimizer", "Compile the training step.", True)
+
+    def __post_init__(self) -> None:
+        for name in ("schedule", "monitor", "precision", "preset", "cell_type", "attention"):
+            if value := getattr(self, name):
+                object.__setattr__(self, name, value.lower().replace("-", "_"))
+        object.__setattr__(self, "precision", self.precision.removeprefix("mixed_"))
+        object.__setattr__(self, "placeholder", list(self.placeholder or ()) or None)
+        choices: dict[str, Any] = {
+            "schedule": SCHEDULES,
+            "monitor": MONITORS,
+            "precision": PRECISIONS,
+        }
+        for name, value in self.given(*choices).items():
+            check_choice(flag(name), value, choices[name])
+        for name, value in self.given(*_RANGES).items():
+            check_number(flag(name), value, **_RANGES[name])
+        for names in (("epochs", "steps", "minutes"), ("batch_tokens", "batch_size")):
+            if len(given := self.given(*names)) > 1:
+                raise InputError(f"Give only one of {' and '.join(map(flag, given))}.")
+        if self.init_from and (fixed := self.given(*SHAPE, *VOCABULARY)):
+            raise InputError(f"{flag(next(iter(fixed)))} is fixed by the model in --init-from.")
+        Architecture.create(**self.given(*SHAPE, *ADJUSTABLE))
+        self._check_schedule()
+
+    def _check_schedule(self) -> None:
+        own, paddle = self.given("floor", "decay_start"), self.given("decay_a", "decay_b")
+        if self.schedule == "none" and (own or paddle):
+            raise InputError(f"--schedule none takes no {flag(next(iter(own | paddle)))}.")
+        if own and paddle:
+            raise InputError("Give --floor and --decay-start, or --decay-a and --decay-b.")
+        if self.schedule == "constant":
+            if self.decay_start is not None or list(paddle) == ["decay_b"]:
+                raise InputError("--schedule constant takes its ε from --floor or --decay-a.")
+        elif len(paddle) == 1:
+            raise InputError("Give --decay-a and --decay-b together.")
+
+    def given(self, *names: str) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+    def read_data(self) -> tuple[Corpus, Corpus]:
+        """The training and the validation pairs."""
+        corpus = self.read()
+        if self.given("valid_source", "valid_target", "valid_pairs"):
+            return corpus, self.read("valid_")
+        sources: set[str] = set()
+        for source, _ in corpus:
+            sources.add(source)
+            if len(sources) == 20 * _MOST_HELD_OUT:
+                break
+        # Not by `seed`, so that runs with different seeds are scored on the same pairs.
+        return corpus.hold_out(max(1, len(sources) // 20))
+
+
+# What fine-tuning cannot change, and what it can.
+SHAPE = (
+    *("preset", "embedding_dim", "units", "cell_type"),
+    *("num_encoder_layers", "num_decoder_layers", "attention"),
+)
+VOCABULARY = (
+    *("source_vocabulary", "target_vocabulary", "shared_vocabulary"),
+    *("vocabulary_size", "placeholder"),
+)
+ADJUSTABLE = ("dropout", "label_smoothing", "max_length")
+
+_COUNTS = ("epochs", "steps", "validate_every", "patience", "batch_tokens", "batch_size")
+_RANGES: dict[str, dict[str, Any]] = {
+    **{name: {"low": 1, "whole": True} for name in (*_COUNTS, "micro_batches")},
+    **{name: {"above": 0} for name in ("minutes", "learning_rate")},
+    **{name: {"low": 0, "below": 1} for name in ("decay_start", "averaging")},
+    "seed": {"low": 0, "high": 2**31 - 1, "whole": True},
+    "floor": {"low": 0, "high": 1},
+    "checkpoint_minutes": {"low": 0},
+}
+
+
+def read_toml(path: Path, known: list[str]) -> dict[str, Any]:
+    """A settings file's values, as they would be typed on the command line."""
+    try:
+        table = tomllib.loads(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not a TOML file in UTF-8: {error}") from None
+    values: dict[str, Any] = {}
+    for key, value in table.items():
+        name = key.lower().replace("-", "_").lstrip("_")
+        if isinstance(value, dict):
+            raise InputError(f"{path} has a section [{key}]. Put each setting at the top level.")
+        if name not in known:
+            hint = "".join(
+                f" Did you mean {n!r}?" for n in difflib.get_close_matches(name, known, 1)
+            )
+            raise InputError(f"{path} has an unknown setting {key!r}.{hint}")
+        if name in values:
+            raise InputError(f"{path} sets {name!r} twice.")
+        if name == "placeholder":
+            values[name] = [str(x) for x in (value if isinstance(value, list) else [value])]
+        elif isinstance(value, list):
+            raise InputError(f"{path}: {key!r} takes one value, not a list.")
+        else:
+            values[name] = str(value)
+    return values

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
 import keras
 import numpy as np
 
@@ -34,10 +35,22 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def locking(path: Path) -> Iterator[None]:
+    """Keeps other runs out of the folder that holds `path`. The lock ends with its process."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        held = filelock.FileLock(path, timeout=0).acquire()
+    except filelock.Timeout:
+        raise InputError(f"Another run is using {path.parent}. Choose another folder.") from None
+    with held:
+        yield
+
+
 def save_model(model: keras.Model, path: Path, extra: dict[str, bytes] | None = None) -> None:
     """Saves a `.keras` file with `extra` members. Every worker calls it, and the chief writes."""
     if not all(np.isfinite(weight.numpy()).all() for weight in model.trainable_weights):
-        raise DivergedError("The weights are no longer finite.")
+        raise DivergedError(f"The weights are no longer finite, so {path} stays as it was.")
     with contextlib.ExitStack() as stack:
         if not distribute.is_chief(model.distribute_strategy):
             # Saving sums the metrics over the workers, so the others have to go through it too.

@@ -83,14 +83,16 @@ class Trainer(Network):
         if not any(isinstance(callback, RunLength) for callback in callbacks):
             callbacks.append(RunLength())
         callbacks.sort(key=lambda callback: getattr(callback, "_rank", 0))
-        callbacks[0].callbacks = callbacks
-        callbacks[0].fixed_epoch_steps = kwargs.get("steps_per_epoch") is not None
+        run = callbacks[0]
+        run.callbacks, run.data = callbacks, getattr(x, "_ss_keras_data", {})
+        run.fixed_epoch_steps = kwargs.get("steps_per_epoch") is not None
         if kwargs.get("verbose", "auto") != 0:
             print(self._describe_run(), file=sys.stderr)
         # The dataset shuffles itself, and Keras warns when asked to.
         kwargs.setdefault("shuffle", not isinstance(x, tf.data.Dataset))
         try:
-            return super().fit(x, *args, callbacks=callbacks, **kwargs)
+            with run.cleanup:
+                return super().fit(x, *args, callbacks=callbacks, **kwargs)
         finally:
             self._run_length, self._batches_to_skip, self._initial_epoch = None, 0, None
 

@@ -115,6 +115,10 @@ class Corpus:
         """A hex digest of the pairs in order, whatever format they came in."""
         return self._spool.digest
 
+    @property
+    def _summary(self) -> str:
+        return f"{len(self):,} pairs with fingerprint {self.fingerprint[:16]}"
+
     def sample(self, count: int, seed: int = 0) -> list[tuple[str, str]]:
         """Draws `count` pairs uniformly, or all if there are no more, in the corpus's order."""
         if count < 0:

@@ -1,0 +1,63 @@
+"""The command line's progress bar."""
+
+import collections
+import datetime
+import statistics
+import time
+from typing import Any
+
+import keras
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from ss_keras.run_length import RunLength
+
+# Where there is no terminal, as in a log file, a line is written this often.
+_SECONDS_BETWEEN_LINES = 30
+
+
+class ProgressBar(keras.callbacks.Callback):
+    """Shows the loss, ε, target tokens a second and the time left, on standard error."""
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._run: RunLength = self.model._run_length
+        self._console = Console(stderr=True)
+        self._bar = Progress(
+            BarColumn(bar_width=None),
+            TextColumn("{task.description}", markup=False),
+            console=self._console,
+            transient=True,
+            refresh_per_second=2,
+            redirect_stdout=False,
+        )
+        self._task = self._bar.add_task("compiling", total=1)
+        if self._console.is_interactive:
+            self._run.cleanup.enter_context(self._bar)
+        self._recent: collections.deque[tuple[float, int]] = collections.deque(maxlen=100)
+        self._printed_at = -float("inf")
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._began = time.monotonic(), self.model.sampling_flags.counts.tokens
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        run, now = self._run, time.monotonic()
+        # The time is taken by the run, before any validation that this step has led to.
+        tokens = self.model.sampling_flags.counts.tokens - self._began[1]
+        self._recent.append((run.step_ended - self._began[0], tokens))
+        if len(self._recent) < 3:
+            return
+        # The median leaves out the steps that compiled a new shape.
+        seconds, tokens_a_step = (statistics.median(x) for x in zip(*self._recent, strict=True))
+        if run.minutes:
+            left = 60 * run.minutes - run.seconds
+        else:
+            left = seconds * min(run.steps_left, run.epochs * run.epoch_steps - run.step)
+        text = (
+            f"epoch {run.epoch + 1}  loss {logs['loss']:.3f}  "
+            f"ε {logs['teacher_forcing_probability']:.3f}  {tokens_a_step / seconds:,.0f} tokens/s  "
+            f"{datetime.timedelta(seconds=round(max(0, left)))} left"
+        )
+        self._bar.update(self._task, completed=run.share(), description=text)
+        if not self._console.is_interactive and now - self._printed_at >= _SECONDS_BETWEEN_LINES:
+            self._console.print(f"{run.share():4.0%}  {text}", markup=False, soft_wrap=True)
+            self._printed_at = now

@@ -1,0 +1,29 @@
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+import pytest
+from toy import toy_corpus, toy_model
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    return toy_corpus()
+
+
+@pytest.fixture(scope="session")
+def trained(corpus):
+    """A model that has learned the toy task. It is shared, so do not change it."""
+    model = toy_model(corpus, embedding_dim=32, units=32)
+    model.compile()
+    model.fit(model.make_dataset(corpus), epochs=20, verbose=0)
+    return model
+
+
+@pytest.fixture(scope="session")
+def exported(trained, tmp_path_factory):
+    """The folder of `trained`'s export. It is shared, so copy it before you change it."""
+    path = tmp_path_factory.mktemp("export") / "1"
+    trained.export(path)
+    return path
