@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from ss_keras.errors import check_choice, check_number
+from ss_keras.errors import InputError, check_choice, check_number
 from ss_keras.tensors import project
 
 KINDS = ("additive", "dot")
@@ -42,6 +42,8 @@ class Attention(keras.layers.Layer):
         check_choice("kind", kind, KINDS)
         check_number("units", units, 1, whole=True)
         check_number("memory_dim", memory_dim, 1, whole=True)
+        if context_dim is not None:
+            check_number("context_dim", context_dim, 1, whole=True)
         self.units, self.memory_dim, self.kind = units, memory_dim, kind
         self.context_dim = context_dim
         self.output_size = context_dim or memory_dim
@@ -58,6 +60,11 @@ class Attention(keras.layers.Layer):
     def prepare(self, states: tf.Tensor, mask: tf.Tensor | None = None) -> Memory:
         """Projects `states`, `[batch, positions, memory_dim]`, to keys and values."""
         states = tf.cast(states, self.compute_dtype)
+        if not states.shape.is_compatible_with([None, None, self.memory_dim]):
+            raise InputError(
+                f"The memory must be [batch, positions, {self.memory_dim}], as `memory_dim` says. "
+                f"Received: {states.shape}"
+            )
         values = project(states, self.value_kernel) if self.context_dim else states
         mask = tf.ones(tf.shape(states)[:2], tf.bool) if mask is None else tf.cast(mask, tf.bool)
         return Memory(project(states, self.key_kernel), values, mask)
@@ -68,7 +75,7 @@ class Attention(keras.layers.Layer):
         `state` may have several consecutive rows, such as beams, for each row of the memory.
         """
         rows, sources = tf.shape(state)[0], tf.shape(memory.keys)[0]
-        query = project(state, self.query_kernel)
+        query = project(tf.cast(state, memory.keys.dtype), self.query_kernel)
         query = tf.reshape(query, [sources, rows // tf.maximum(sources, 1), self.units])
         if self.kind == "additive":
             hidden = tf.tanh(query[:, :, None] + memory.keys[:, None])
@@ -78,7 +85,7 @@ class Attention(keras.layers.Layer):
         weights = tf.nn.softmax(tf.where(memory.mask[:, None], tf.cast(scores, tf.float32), -1e9))
         context = tf.matmul(tf.cast(weights, memory.values.dtype), memory.values)
         return (
-            tf.reshape(context, [rows, self.output_size]),
+            tf.reshape(tf.cast(context, state.dtype), [rows, self.output_size]),
             tf.reshape(weights, [rows, tf.shape(memory.keys)[1]]),
         )
 

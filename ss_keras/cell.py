@@ -64,8 +64,11 @@ class ScheduledSamplingCell(keras.layers.Layer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        if not hasattr(cell, "state_size"):
+        is_cell = isinstance(cell, keras.layers.Layer) and hasattr(cell, "state_size")
+        if not is_cell or isinstance(cell, keras.layers.RNN):
             raise InputError(f"`cell` must be an RNN cell, such as GRUCell. Received: {cell!r}")
+        if not isinstance(attention, Attention | None):
+            raise InputError(f"`attention` must be an ss_keras.Attention. Received: {attention!r}")
         check_number("vocabulary_size", vocabulary_size, 2, whole=True)
         check_number("embedding_dim", embedding_dim, 1, whole=True)
         check_choice("attend", attend, ("before", "after"))
@@ -200,7 +203,9 @@ class ScheduledSamplingCell(keras.layers.Layer):
             if hasattr(layer, "reset_dropout_mask"):
                 layer.reset_dropout_mask()
                 layer.reset_recurrent_dropout_mask()
-        return output, keras.tree.flatten(states)
+        # The wrapped cell may have another dtype policy than ours.
+        output, *states = (tf.cast(x, inputs.dtype) for x in keras.tree.flatten([output, states]))
+        return output, states
 
     def call(
         self,
@@ -222,12 +227,14 @@ class ScheduledSamplingCell(keras.layers.Layer):
         states = [tf.zeros([batch_size, size], self.compute_dtype) for size in self.state_size]
         if hasattr(self.cell, "get_initial_state"):
             own = keras.tree.flatten(self.cell.get_initial_state(batch_size=batch_size))
-            states[1 : 1 + len(own)] = own
+            states[1 : 1 + len(own)] = [tf.cast(state, self.compute_dtype) for state in own]
         return states
 
     def start_state(self, cell_states: Any) -> list[Any]:
         """The `initial_state` for an RNN layer, from the wrapped cell's first state or states."""
-        cell_states = keras.tree.flatten(cell_states)
+        cell_states = [
+            keras.ops.cast(state, self.compute_dtype) for state in keras.tree.flatten(cell_states)
+        ]
         if len(cell_states) != len(self._cell_sizes):
             raise InputError(
                 f"The wrapped cell has {len(self._cell_sizes)} states. Received: {len(cell_states)}"
@@ -241,8 +248,13 @@ class ScheduledSamplingCell(keras.layers.Layer):
         """Turns `[batch, positions, memory_dim]` into the `memory` of a search."""
         if self.attention is None:
             raise InputError("This cell has no `attention`, so it cannot read a memory.")
+        if isinstance(memory, keras.KerasTensor):
+            raise InputError(
+                "A memory cannot be bound in the Functional API. Bind it in the `call` method of "
+                "a layer or a model."
+            )
         if not self.built:
-            raise InputError("Call `cell.build()` first, in the `build` method of your model.")
+            self.build()
         return self.attention.prepare(memory, mask)
 
     def bind(self, memory: tf.Tensor, mask: tf.Tensor | None = None) -> "_BoundCell":
@@ -289,7 +301,7 @@ class _BoundCell:
     def __init__(self, cell: ScheduledSamplingCell, memory: Memory) -> None:
         self._cell, self._memory = cell, memory
         self.state_size, self.output_size = list(cell.state_size), cell.output_size
-        self.get_initial_state = cell.get_initial_state
+        self.get_initial_state, self.compute_dtype = cell.get_initial_state, cell.compute_dtype
 
     def call(self, inputs: tf.Tensor, states: Sequence[tf.Tensor]) -> Any:
         # Keras hands `training` down to the cell from the layers that enclose it.
