@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from ss_keras import randomness, schedules
-from ss_keras.errors import InputError, check_number
+from ss_keras.errors import InputError, check_choice, check_number
 
 
 class Counts(NamedTuple):
@@ -138,7 +138,14 @@ def append_flags(
         seed: Fixes the draws.
         padding_id: The id that pads the tokens, or None.
     """
+    if not callable(schedule) or isinstance(schedule, type):
+        raise InputError(
+            "`schedule` must be a callable, such as schedules.Constant(0.75). "
+            f"Received: {schedule!r}"
+        )
+    check_number("seed", seed, 0, 2**31 - 1, whole=True)
     unit = getattr(schedule, "unit", "tokens")
+    check_choice("unit", unit, schedules.UNITS)
     if unit == "run":
         raise InputError(
             "A dataset does not know how long the run is. Give the schedule a `length`, or use "

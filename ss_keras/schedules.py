@@ -88,6 +88,11 @@ class _Decay(Schedule):
             check_number("length", length, above=0, high=1 if self.unit == "run" else None)
         elif self.unit != "run":
             raise InputError(f"A schedule that counts {self.unit} needs a `length`.")
+        if unit is None and length is not None and (length < 1 or 0 < start < 1):
+            raise InputError(
+                "With a `length`, a schedule counts batches. For shares of the run, pass "
+                f'unit="run". Received: start={start!r}, length={length!r}'
+            )
         self.floor, self.start, self.length = floor, start, length
 
     def __call__(self, progress: float) -> float:
@@ -214,10 +219,14 @@ def from_paper(
 
 def probability_at(schedule: Any, progress: float) -> float:
     """Calls any schedule, a user's own included, and checks what it returns."""
-    value = float(schedule(progress))
+    returned = schedule(progress)
+    try:
+        value = float(returned)
+    except (TypeError, ValueError):
+        value = math.nan
     if not 0 <= value <= 1:
         raise InputError(
             "A schedule must return a teacher_forcing_probability in [0, 1]. "
-            f"{schedule!r} returned {value} at {progress}."
+            f"{schedule!r} returned {returned} at {progress}."
         )
     return value

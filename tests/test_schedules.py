@@ -1,0 +1,111 @@
+import json
+import math
+
+import keras
+import numpy as np
+import pytest
+
+from ss_keras import InputError
+from ss_keras.schedules import (
+    Constant,
+    Exponential,
+    InverseSigmoid,
+    Linear,
+    from_paddle,
+    from_paper,
+    probability_at,
+)
+
+COUNTS = [0, 1, 10, 999, 5_000, 20_000, 100_000]
+FORMULAS = [
+    (from_paddle("constant", 0.3, 0), "tokens", lambda d: 0.3),
+    (from_paddle("linear", 0.75, 30_000), "tokens", lambda d: max(0.75, 1 - d / 30_000)),
+    (from_paddle("exponential", 0.5, 4_000), "tokens", lambda d: 0.5 ** (d / 4_000)),
+    (from_paddle("inverse_sigmoid", 2, 900), "tokens", lambda d: 900 / (900 + math.exp(d / 450))),
+    (from_paper("linear", 0.9, 1e-4, floor=0.2), "batches", lambda i: max(0.2, 0.9 - 1e-4 * i)),
+    (from_paper("exponential", 0.999), "batches", lambda i: 0.999**i),
+    (from_paper("inverse_sigmoid", 700), "batches", lambda i: 700 / (700 + math.exp(i / 700))),
+    (Constant(0.6), "batches", lambda i: 0.6),
+    (Linear(0.5, length=1000), "batches", lambda i: np.interp(i, [0, 1000], [1, 0.5])),
+    (
+        Exponential(0.25, start=10, length=9000, unit="tokens"),
+        "tokens",
+        lambda d: 0.25 ** np.interp(d, [10, 9010], [0, 1]),
+    ),
+]
+SCHEDULES = [schedule for schedule, _, _ in FORMULAS]
+
+
+@pytest.mark.parametrize(("schedule", "unit", "formula"), FORMULAS)
+def test_formula(schedule, unit, formula):
+    assert schedule.unit == unit
+    assert list(map(schedule, COUNTS)) == pytest.approx(list(map(formula, COUNTS)), abs=1e-12)
+
+
+def test_paddles_default():
+    assert [from_paddle()(d) for d in (0, 100_000, 500_000)] == [1, 0.9, 0.75]
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_a_huge_count_does_not_overflow(schedule):
+    assert 0 <= schedule(10**18) <= schedule(COUNTS[-1])
+
+
+@pytest.mark.parametrize("kind", [Linear, Exponential, InverseSigmoid])
+def test_a_decay_falls_from_its_start_to_the_end_of_the_run(kind):
+    schedule = kind(floor=0.4, start=0.5)
+    assert schedule.unit == "run"
+    assert [schedule(share) for share in (0, 0.5, 1, 2)] == [1, 1, 0.4, 0.4]
+    values = [schedule(share) for share in np.linspace(0.5, 1, 201)]
+    assert -0.01 < np.diff(values).min() <= np.diff(values).max() < 0
+
+
+def test_the_three_curves_differ_as_their_names_say():
+    early, half, late = (
+        [kind(floor=0.5)(share) for kind in (Exponential, Linear, InverseSigmoid)]
+        for share in (0.25, 0.5, 0.75)
+    )
+    assert early[0] < early[1] < early[2]
+    assert half == pytest.approx([0.5**0.5, 0.75, 0.75])
+    assert late[2] < late[1]
+
+
+@pytest.mark.parametrize(
+    "schedule", [*SCHEDULES, InverseSigmoid(0.1, start=0.2, length=0.5, unit="run"), Linear()]
+)
+def test_serialisation(schedule):
+    stored = json.dumps(keras.saving.serialize_keras_object(schedule))
+    loaded = keras.saving.deserialize_keras_object(json.loads(stored))
+    points = [0.3, 0.6, *COUNTS]
+    assert (type(loaded), loaded.unit) == (type(schedule), schedule.unit)
+    assert list(map(loaded, points)) == list(map(schedule, points))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: Constant(1.5), "`teacher_forcing_probability` must be"),
+        (lambda: Linear(floor=-0.1), "`floor` must be"),
+        (lambda: Linear(start=1), "`start` must be"),
+        (lambda: Linear(length=0), "`length` must be"),
+        (lambda: Linear(unit="epochs"), "`unit` must be one of"),
+        (lambda: Linear(unit="tokens"), "needs a `length`"),
+        (lambda: Linear(length=0.5), 'pass unit="run"'),
+        (lambda: Linear(start=0.5, length=1000), 'pass unit="run"'),
+        (lambda: from_paddle("cosine"), "`schedule_type` must be one of"),
+        (lambda: from_paddle("linear", 2), "`a` must be"),
+        (lambda: from_paddle("linear", 0.75, 0), "`b` must be"),
+        (lambda: from_paper("linear", 1), "`c` must be"),
+        (lambda: from_paper("exponential", 0.9, 0.1), "has none"),
+        (lambda: from_paper("inverse_sigmoid", 0.5), "`k` must be"),
+    ],
+)
+def test_mistakes_are_named(mistake, message):
+    with pytest.raises(InputError, match=message):
+        mistake()
+
+
+@pytest.mark.parametrize("value", [-0.01, 1.01, math.nan, None])
+def test_a_value_outside_zero_to_one_is_refused(value):
+    with pytest.raises(InputError, match=rf"in \[0, 1\].*returned {value} at 7"):
+        probability_at(lambda _: value, 7)

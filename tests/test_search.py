@@ -1,0 +1,140 @@
+"""Search, against plain Python over a made-up model whose logits depend on the whole prefix."""
+
+import functools
+import itertools
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from ss_keras import InputError, beam_search, greedy_search
+
+SIZE, START, END, STATES, SOURCES = 4, 0, 1, 97, 6
+IDS = {"start_id": START, "end_id": END}
+_rng = np.random.default_rng(0)
+LOGITS = _rng.normal(0, 1.5, (STATES, SIZE)).astype("float32")
+MEMORY = _rng.normal(0, 0.5, (SOURCES, SIZE)).astype("float32")
+FIRST = _rng.integers(STATES, size=SOURCES).astype("int32")
+LIMITS = np.array([4, 1, 3, 4, 2, 4], "int32")
+
+
+def step(tokens, state, memory):
+    code = (state["code"] * 5 + tokens + 1) % STATES
+    bias = tf.repeat(memory, tf.size(tokens) // tf.shape(memory)[0], axis=0)
+    return tf.gather(LOGITS, code) + bias, {"code": code}
+
+
+def search(method, rows=slice(None), limits=LIMITS, **options):
+    state, memory = {"code": tf.constant(FIRST[rows])}, tf.constant(MEMORY[rows])
+    return method(step, state, max_length=limits[rows], memory=memory, **IDS, **options)
+
+
+@functools.cache
+def log_probability(source, tokens):
+    code, total = int(FIRST[source]), 0.0
+    for previous, token in itertools.pairwise((START, *tokens)):
+        code = (code * 5 + previous + 1) % STATES
+        logits = (LOGITS[code] + MEMORY[source]).astype("float64")
+        total += logits[token] - np.log(np.exp(logits).sum())
+    return total
+
+
+def plain_beam(source, limit, beam_size, length_penalty):
+    """Every sequence that ends, best first. It never stops early. No `beam_size` is exhaustive."""
+    live, ended = [()], []
+    while live:
+        longer = [(*tokens, token) for tokens in live for token in range(SIZE)]
+        kept = sorted(longer, key=lambda tokens: -log_probability(source, tokens))[:beam_size]
+        live = [tokens for tokens in kept if tokens[-1] != END and len(tokens) < limit]
+        ended += [tokens for tokens in kept if tokens not in live]
+    scores = {t: log_probability(source, t) / len(t) ** length_penalty for t in ended}
+    return sorted(scores.items(), key=lambda item: -item[1])
+
+
+def assert_found(result, expected):
+    """`expected` has a list of (tokens, score) for each source."""
+    for source, sequences in enumerate(expected):
+        tokens, lengths, scores, truncated = (field[source].numpy() for field in result)
+        assert [tuple(t[:n]) for t, n in zip(tokens, lengths, strict=True) if n] == [
+            t for t, _ in sequences
+        ]
+        spare = len(scores) - len(sequences)
+        assert scores == pytest.approx([s for _, s in sequences] + [-1e9] * spare, abs=1e-5)
+        assert truncated.tolist() == [t[-1] != END for t, _ in sequences] + [False] * spare
+        assert all((t[n:] == END).all() for t, n in zip(tokens, lengths, strict=True))
+
+
+@pytest.mark.parametrize("length_penalty", [0, 1, 2.5])
+@pytest.mark.parametrize("num_results", [1, 7])
+def test_a_wide_beam_is_exhaustive_search(length_penalty, num_results):
+    found = search(
+        beam_search, beam_size=SIZE**4, num_results=num_results, length_penalty=length_penalty
+    )
+    every = [plain_beam(s, n, None, length_penalty) for s, n in enumerate(LIMITS)]
+    assert_found(found, [sequences[:num_results] for sequences in every])
+
+
+@pytest.mark.parametrize("length_penalty", [0, 1])
+@pytest.mark.parametrize(("beam_size", "num_results"), [(2, 1), (3, 3), (6, 2)])
+def test_stopping_early_loses_nothing(beam_size, num_results, length_penalty):
+    options = {"beam_size": beam_size, "length_penalty": length_penalty}
+    found = search(beam_search, limits=3 * LIMITS, num_results=num_results, **options)
+    expected = [plain_beam(s, n, **options)[:num_results] for s, n in enumerate(3 * LIMITS)]
+    assert_found(found, expected)
+
+
+@pytest.mark.parametrize("length_penalty", [0, 0.6])
+def test_greedy_search_is_a_beam_of_one(length_penalty):
+    greedy = search(greedy_search, limits=2 * LIMITS, length_penalty=length_penalty)
+    beam = search(beam_search, limits=2 * LIMITS, beam_size=1, length_penalty=length_penalty)
+    expected = [plain_beam(s, n, 1, length_penalty) for s, n in enumerate(2 * LIMITS)]
+    assert set(greedy.truncated.numpy()) == {False, True}
+    assert_found([field[:, None] for field in greedy], expected)
+    assert_found(beam, expected)
+
+
+@pytest.mark.parametrize("method", [greedy_search, beam_search])
+def test_a_graph_agrees_with_eager_calls_for_any_batch_size(method):
+    def run(code, memory, limits):
+        return method(step, {"code": code}, max_length=limits, memory=memory, **IDS)
+
+    specs = [tf.TensorSpec([None, *x.shape[1:]], x.dtype) for x in (FIRST, MEMORY, LIMITS)]
+    graph = tf.function(run, specs, autograph=False)
+    for rows in (slice(None), slice(3, 4)):
+        found = graph(FIRST[rows], MEMORY[rows], LIMITS[rows])
+        for actual, expected in zip(found, search(method, rows), strict=True):
+            np.testing.assert_allclose(actual, expected, atol=1e-6)
+    assert all(field.shape[0] == 0 for field in graph(FIRST[:0], MEMORY[:0], LIMITS[:0]))
+
+
+@pytest.mark.parametrize("method", [greedy_search, beam_search])
+def test_a_source_that_cannot_improve_leaves_the_batch(method):
+    seen = []
+
+    def count_down(tokens, state):
+        (left,) = state
+        seen.append(left.numpy().max())
+        # Token 2 until nothing is left, and then the end token. A list comes back for a tuple.
+        return 50 * tf.one_hot(tf.where(left > 0, 2, END), SIZE), [left - 1]
+
+    found = method(count_down, (tf.constant([0, 2]),), max_length=100, length_penalty=0, **IDS)
+    assert np.ravel(found.lengths).tolist() == [1, 3]
+    assert seen == [2, 1, 0]
+
+
+def test_a_forbidden_token_is_never_returned():
+    def only_two(tokens, state):
+        return tf.tile([[-np.inf, -np.inf, 0, -np.inf]], [tf.size(tokens), 1]), state
+
+    found = beam_search(only_two, tf.zeros([1]), max_length=3, num_results=2, **IDS)
+    assert_found(found, [[((2, 2, 2), 0)]])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"beam_size": 0}, {"num_results": 6}, {"length_penalty": -1}, {"max_length": 0}],
+    ids=str,
+)
+def test_mistakes_are_named(options):
+    with pytest.raises(InputError, match=f"`{next(iter(options))}` must be"):
+        beam_search(step, {"code": FIRST}, **{"max_length": 3, **IDS, **options})
