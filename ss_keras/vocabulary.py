@@ -35,7 +35,8 @@ def make_tokenizer(
         size: The most ids there may be. A corpus that cannot fill them gets fewer.
         placeholders: Strings that stay one token.
     """
-    if isinstance(placeholders, str) or not all(p and p.split() == [p] for p in placeholders):
+    words = (isinstance(p, str) and p.split() == [p] for p in placeholders)
+    if isinstance(placeholders, str) or not all(words):
         raise InputError(
             f"`placeholders` must be a list of strings without spaces. Received: {placeholders!r}"
         )
@@ -72,10 +73,15 @@ def _learn(
     hidden = [character for character, _ in alphabet.most_common()[room:]]
     table = dict.fromkeys(map(ord, [*hidden, *(plain for plain, _ in ESCAPES), "\0"]), " ")
     if kind == "symbols":
-        # In a word model, a piece includes the space before it.
+        # In a word model, a piece includes the space before it. The trainer would join the word
+        # before a placeholder to what follows, so it is not shown any.
+        starts = tuple(placeholders)
+        sentences = [
+            " ".join(word for word in sentence.split(" ") if not word.startswith(starts))
+            for sentence in sentences
+        ]
         placeholders = [SPACE_MARK + p for p in placeholders]
     model = io.BytesIO()
-    sentencepiece.set_min_log_level(2)
     try:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=(sentence.translate(table) for sentence in sentences),

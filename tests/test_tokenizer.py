@@ -1,0 +1,228 @@
+import io
+import random
+import unicodedata
+
+import pytest
+import sentencepiece
+import tensorflow as tf
+
+import ss_keras
+from ss_keras.tokenizer import END_ID, NUM_RESERVED, PADDING_ID, START_ID, Tokenizer
+from ss_keras.vocabulary import KINDS, make_tokenizer
+
+SENTENCES = [
+    "Ein Hund rennt über die Wiese.",
+    "Zwei Hunde rennen durch den Schnee.",
+    "Hallo {name}, wie geht es dir?",
+    "Das Feld misst 10² Meter.",
+    "你好，世界！",
+    "你叫什么名字？",
+    "می\u200cخواهم بروم",
+    "HH AH L OW",
+    "Ein Kind spielt im Schnee.",
+    "Die Frau liest ein Buch.",
+]
+TEXTS = [
+    *SENTENCES,
+    "",
+    " ",
+    "（你好），“世界”？……",
+    "10² ½ ﬁ Ａ",
+    "🐕 läuft",
+    "ξένος Hund λόγος",
+    "\u2581",
+    "\u2581Hund\u2581 \u2581\u2581",
+    "\ufdd0\ufdd1 \ufdd0\ufdd2 \ufdd0",
+    "Ein   Hund  rennt",
+    "  Ein Hund  ",
+    " ξ",
+    "a\tb\nc\r\u00a0d\u3000\0e",
+    "<s> </s> <unk> <pad> <0x41> \u2047 \ufffd",
+    "u\u0308ber \u212b",
+    "{name}{name} {name}s x{name}",
+]
+
+
+def learn(kind, sentences=SENTENCES, **options):
+    return make_tokenizer(kind, sentences, len(sentences), **options)
+
+
+def round_trip(tokenizer, texts):
+    return [text.decode() for text in tokenizer.detokenize(tokenizer.tokenize(texts)).numpy()]
+
+
+def nfc(texts):
+    return [unicodedata.normalize("NFC", text) for text in texts]
+
+
+def pieces(tokenizer, text):
+    return [tokenizer.pieces[i] for i in tokenizer.tokenize([text]).to_list()[0]]
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def tokenizer(request):
+    return learn(request.param, placeholders=["{name}"])
+
+
+def test_text_survives_the_round_trip_up_to_nfc(tokenizer):
+    assert round_trip(tokenizer, TEXTS) == nfc(TEXTS)
+
+
+def random_texts(count):
+    rng = random.Random(0)
+    fragments = [*" \u2581\ufdd0\ufdd1\ufdd2\u0308\u200c你A", " ", "Hund", "Ein", "{name}"]
+    codes = [rng.randrange(2 ** rng.choice([7, 11, 16, 17])) for _ in range(2000)]
+    # Python and ICU may know different versions of Unicode, so the characters are old ones.
+    characters = [
+        c for c in map(chr, codes) if unicodedata.ucd_3_2_0.category(c) not in ("Cn", "Cs")
+    ]
+    return [
+        "".join(rng.choice(rng.choice([fragments, characters])) for _ in range(rng.randrange(9)))
+        for _ in range(count)
+    ]
+
+
+def test_random_text_survives_the_round_trip(tokenizer):
+    texts = random_texts(3000)
+    assert round_trip(tokenizer, texts) == nfc(texts)
+
+
+def test_no_text_gives_an_id_that_is_never_spoken(tokenizer):
+    ids = set(tokenizer.tokenize(TEXTS).flat_values.numpy())
+    assert not ids & {END_ID, *tokenizer.unspoken_ids}
+    assert max(ids) < tokenizer.vocabulary_size
+
+
+def test_a_placeholder_is_one_token(tokenizer):
+    assert sum("{name}" in piece for piece in pieces(tokenizer, "Ein {name} und {name}")) == 2
+
+
+def test_the_symbol_before_a_placeholder_is_learned():
+    tokenizer = learn("symbols", ["Hallo {name} !"], placeholders=["{name}"])
+    assert pieces(tokenizer, "Hallo {name} !") == ["\u2581Hallo", "\u2581{name}", "\u2581!"]
+
+
+def test_a_placeholder_need_not_be_in_the_corpus():
+    assert "%(count)d" in pieces(learn("subwords", placeholders=["%(count)d"]), "Ein %(count)d.")
+
+
+def test_detokenize_stops_at_the_end_token_and_skips_padding(tokenizer):
+    hund, kind = tokenizer.tokenize(["Ein Hund", "Ein Kind"]).to_list()
+    ids = tf.ragged.constant([[START_ID, *hund, PADDING_ID, END_ID, *kind], [END_ID, *kind]])
+    assert tokenizer.detokenize(ids).numpy().tolist() == [b"Ein Hund", b""]
+
+
+def test_malformed_bytes_become_the_replacement_character(tokenizer):
+    assert round_trip(tokenizer, [b"Hund \xff"]) == ["Hund \ufffd"]
+    half = tokenizer.detokenize([[tokenizer.pieces.index("<0xE4>")]])
+    assert half.numpy()[0].decode() == "\ufffd"
+
+
+def test_the_graph_agrees_with_eager_calls(tokenizer):
+    there_and_back = tf.function(
+        lambda text: tokenizer.detokenize(tokenizer.tokenize(text)),
+        input_signature=[tf.TensorSpec([None], tf.string)],
+        autograph=False,
+    )
+    assert [text.decode() for text in there_and_back(TEXTS).numpy()] == nfc(TEXTS)
+    assert there_and_back(tf.constant([], tf.string)).shape == [0]
+
+
+def test_characters_and_symbols_are_one_token_each():
+    assert pieces(learn("characters"), "Hund 你好") == [*"Hund\u2581你好"]
+    assert pieces(learn("symbols"), "AH L OW") == ["\u2581AH", "\u2581L", "\u2581OW"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_one_short_sentence_is_enough(kind):
+    assert round_trip(learn(kind, ["a"]), TEXTS) == nfc(TEXTS)
+
+
+def test_the_same_corpus_gives_the_same_model():
+    assert learn("subwords").model == learn("subwords").model
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_alphabet_larger_than_the_vocabulary_goes_to_bytes(kind):
+    sentences = [" ".join(chr(0x4E00 + 10 * row + i) for i in range(10)) for row in range(50)]
+    tokenizer = learn(kind, sentences, size=300)
+    assert tokenizer.vocabulary_size <= 300
+    assert round_trip(tokenizer, sentences) == sentences
+
+
+def test_a_long_line_is_learned_from():
+    assert "ж" in learn("characters", ["ab", "ж" * 9000]).pieces
+
+
+def test_a_shared_vocabulary_is_learned_from_both_sides():
+    corpus = ss_keras.Corpus.from_lists(SENTENCES, [f"Собака {i}" for i in range(10)])
+    options = {"units": 2, "embedding_dim": 2}
+    apart = ss_keras.Seq2Seq.from_corpus(corpus, **options)
+    shared = ss_keras.Seq2Seq.from_corpus(corpus, shared_vocabulary=True, **options)
+
+    def letters(tokenizer):
+        return {"你", "б"} & set("".join(tokenizer.pieces))
+
+    assert (letters(apart.source_tokenizer), letters(apart.target_tokenizer)) == ({"你"}, {"б"})
+    assert shared.source_tokenizer is shared.target_tokenizer
+    assert letters(shared.source_tokenizer) == {"你", "б"}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"model_type": "bpe", "pad_id": 0, "unk_id": 3},
+        {"byte_fallback": True, "vocab_size": 400},
+        {"byte_fallback": True, "vocab_size": 400, "add_dummy_prefix": False},
+        {"normalization_rule_name": "identity"},
+    ],
+)
+def test_a_users_own_model_tokenizes_as_sentencepiece_does(options, tmp_path):
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(SENTENCES),
+        model_writer=model,
+        **{"vocab_size": 90, "hard_vocab_limit": False, "minloglevel": 2, **options},
+    )
+    path = tmp_path / "own.model"
+    path.write_bytes(model.getvalue())
+    processor = sentencepiece.SentencePieceProcessor(model_file=str(path))
+    texts = [*SENTENCES, "ξ  Hund"]
+
+    tokenizer = learn(path)
+
+    assert (tokenizer.tokenize(texts) - NUM_RESERVED).to_list() == processor.encode(texts)
+    assert round_trip(tokenizer, texts) == processor.decode(processor.encode(texts))
+    assert processor.eos_id() + NUM_RESERVED in tokenizer.unspoken_ids
+    with pytest.raises(ss_keras.InputError, match="no piece for the placeholder"):
+        learn(path, placeholders=["{city}"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "message"),
+    [
+        ("words", {}, "subwords, characters, symbols or the path"),
+        (__file__, {}, "path of a SentencePiece model"),
+        ("subwords", {"size": 100}, "vocabulary_size"),
+        ("subwords", {"placeholders": "{name}"}, "list of strings"),
+        ("subwords", {"placeholders": ["two words"]}, "without spaces"),
+        ("subwords", {"placeholders": [1]}, "list of strings"),
+    ],
+)
+def test_mistakes_are_named(kind, options, message):
+    with pytest.raises(ss_keras.InputError, match=message):
+        learn(kind, **options)
+
+
+@pytest.mark.parametrize("model", [b"", b"not a model", "own.model"])
+def test_only_the_bytes_of_a_model_make_a_tokenizer(model):
+    with pytest.raises(ss_keras.InputError, match="SentencePiece model"):
+        Tokenizer(model)
+
+
+def test_learning_and_loading_print_nothing(capfd):
+    # TensorFlow loads each model once, so this text is in no other test.
+    tokenizer = Tokenizer(learn("subwords", ["Ganz leise."]).model)
+    tokenizer.tokenize(["Hund"])
+    assert capfd.readouterr() == ("", "")
