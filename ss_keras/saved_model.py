@@ -32,6 +32,10 @@ def write(
     root = tf.Module()
     root.weights = [weight.value for weight in network.encoder.weights + network.decoder.weights]
     root.tokenizers = [tokenizer.resource for tokenizer in tokenizers]
+    # Python's loader merges resources whose ops have one name, and tensorflow-text gives every
+    # tokenizer the same. Both sides would then be read with one vocabulary.
+    for index, tokenizer in enumerate(root.tokenizers):
+        tokenizer._model_resource._name = f"tokenizer_{index}"
     manifest = {
         "format_version": FORMAT_VERSION,
         "decoding": {**dataclasses.asdict(decoding), "max_input_bytes": MAX_INPUT_BYTES},

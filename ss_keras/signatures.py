@@ -39,6 +39,9 @@ class Decoding:
         check_number("beam_size", self.beam_size, 1, MAX_BEAM_SIZE, whole=True)
         check_number("max_length", self.max_length, 2, MAX_LENGTH, whole=True)
         check_number("length_penalty", self.length_penalty, 0, 5)
+        # A NumPy number would bring its own dtype into the graph.
+        for name, kind in (("beam_size", int), ("max_length", int), ("length_penalty", float)):
+            object.__setattr__(self, name, kind(getattr(self, name)))
 
 
 @dataclasses.dataclass
