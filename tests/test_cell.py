@@ -211,21 +211,16 @@ def test_a_keras_file_changes_nothing(make, tmp_path):
     assert counts[0][0].tokens == TOKENS[:, 1:].size
 
 
-@pytest.mark.parametrize(
-    ("make", "jit_compile"),
-    [(lambda: functional(CELLS["gru"]()), False), (lambda: Captioner("lstm"), True)],
-    ids=["functional", "subclassed-xla"],
-)
-def test_fit_trains_every_weight(make, jit_compile):
+def test_fit_trains_every_weight_of_a_functional_model():
+    """test_examples.py fits a subclassed model with a memory, under XLA."""
     keras.utils.set_random_seed(0)
-    model, x, y = make(), (REGIONS, TOKENS[:, :-1]), TOKENS[:, 1:]
+    model, x, y = functional(CELLS["gru"]()), (REGIONS, TOKENS[:, :-1]), TOKENS[:, 1:]
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     before, weights = loss(y, model(x)), [w.numpy() for w in model.trainable_weights]
-    model.compile(keras.optimizers.SGD(0.5), loss, jit_compile=jit_compile)
+    model.compile(keras.optimizers.SGD(0.5), loss, jit_compile=False)
     callback = ss_keras.ScheduledSampling(ss_keras.schedules.Constant(0.5))
     data = tf.data.Dataset.from_tensors((x, y)).repeat(60)
     history = model.fit(data, callbacks=[callback], shuffle=False, verbose=0).history
-    assert model.jit_compile == jit_compile
     assert loss(y, model(x)) < 0.85 * before
     assert all(
         np.any(w.numpy() != old) for w, old in zip(model.trainable_weights, weights, strict=True)

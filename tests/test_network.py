@@ -1,0 +1,214 @@
+"""Identities of the whole network, on token ids and with random weights."""
+
+import functools
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from toy import randomize, toy_corpus, toy_model
+
+import ss_keras
+from ss_keras import recurrent
+from ss_keras.architecture import Architecture
+from ss_keras.tokenizer import START_ID
+
+SOURCE = np.array([[5, 9, 7, 2], [8, 2, 0, 0], [6, 4, 2, 0]], "int32")
+TARGET = np.array([[7, 2, 0, 0], [4, 9, 5, 2], [3, 8, 2, 0]], "int32")
+IS_TOKEN = TARGET != 0
+INPUT = np.pad(TARGET[:, :-1], ((0, 0), (1, 0)), constant_values=START_ID) * IS_TOKEN
+FLAGS = np.array([[0, 1, 0, 0], [0, 1, 1, 0], [0, 0, 1, 0]], "int32")
+X = {"source": SOURCE, "decoder_input": INPUT}
+DEEP = {"num_encoder_layers": 2, "num_decoder_layers": 2}
+VARIANTS = {
+    "default": {},
+    "deep-lstm-dot": {"cell_type": "lstm", "attention": "dot", **DEEP},
+    "deep-gru": DEEP,
+    "paddle": {"preset": "paddle"},
+}
+
+
+@functools.cache
+def tokenizer():
+    return toy_model(toy_corpus(10)).source_tokenizer
+
+
+def make(variant="default", **options):
+    options = {"embedding_dim": 5, "units": 6, "dropout": 0.0, **VARIANTS[variant], **options}
+    return randomize(ss_keras.Seq2Seq(tokenizer(), tokenizer(), **options))
+
+
+@pytest.fixture(scope="module", params=VARIANTS)
+def model(request):
+    return make(request.param)
+
+
+def logits_at(model, probability):
+    model.sampling_flags.teacher_forcing_probability.assign(probability)
+    return model(X, training=True).numpy()
+
+
+def assert_close(actual, expected, **options):
+    np.testing.assert_allclose(actual, expected, atol=2e-5, rtol=1e-4, **options)
+
+
+def test_epsilon_one_is_teacher_forcing(model):
+    memory, first = model._encode(tf.constant(SOURCE))
+    state, steps = model.decoder.search_state(first), []
+    for tokens in INPUT.T:
+        logits, state = model.decoder.search_step(tokens, state, memory)
+        steps.append(logits)
+    assert_close(logits_at(model, 1), np.stack(steps, 1))
+
+
+def test_epsilon_zero_is_greedy_decoding(model):
+    memory, first = model._encode(tf.constant(SOURCE))
+    state, never = model.decoder.search_state(first), -1
+    options = {"start_id": START_ID, "end_id": never, "max_length": 4, "memory": memory}
+    greedy = ss_keras.greedy_search(model.decoder.search_step, state, **options).tokens.numpy()
+    logits = logits_at(model, 0)
+    np.testing.assert_array_equal(logits.argmax(-1)[IS_TOKEN], greedy[IS_TOKEN])
+    forced = model({**X, "decoder_input": np.c_[INPUT[:, 0], greedy[:, :-1]]}).numpy()
+    assert_close(logits[IS_TOKEN], forced[IS_TOKEN])
+
+
+def test_padding_and_other_rows_change_nothing(model):
+    x = {**X, "flags": FLAGS}
+    together = model({name: np.pad(ids, ((0, 1), (0, 1))) for name, ids in x.items()}).numpy()
+    assert np.isfinite(together).all()
+    for row in (0, 1):
+        alone = {
+            name: ids[row, (SOURCE if name == "source" else TARGET)[row] != 0][None]
+            for name, ids in x.items()
+        }
+        logits = model(alone)[0]
+        assert_close(logits, together[row, : len(logits)])
+
+
+def test_dropout_is_only_for_training_and_follows_the_seed():
+    model, twin = make(dropout=0.3), make(dropout=0.3)
+    first = model(X, training=True)
+    np.testing.assert_array_equal(twin(X, training=True), first)
+    assert not np.allclose(model(X, training=True), first)
+    np.testing.assert_array_equal(model(X), make()(X))
+
+
+@pytest.mark.parametrize("kind", ["gru", "gru-reset-before", "lstm"])
+def test_our_recurrent_cells_compute_what_keras_does(kind):
+    options = {} if kind == "lstm" else {"reset_after": kind == "gru"}
+    name = "LSTMCell" if kind == "lstm" else "GRUCell"
+    ours, stock = (getattr(module, name)(3, **options) for module in (recurrent, keras.layers))
+    ours.build((None, 3))
+    stock.build((None, 3))
+    kernel, recurrent_kernel, bias = randomize(ours).get_weights()
+    if kind == "lstm":
+        bias = bias + np.repeat([0, 1, 0, 0], 3)
+    stock.set_weights(
+        [kernel, recurrent_kernel, np.stack([bias, 0 * bias]) if kind == "gru" else bias]
+    )
+    x, *states = tf.random.stateless_normal([1 + len(ours.state_size), 2, 3], [0, 0])
+    assert_close(ours(x, states)[1], stock(x, states)[1])
+
+
+def softmax(x):
+    return np.exp(x) / np.exp(x).sum()
+
+
+def gru(cell, x, state):
+    (wz, wr, wh), (uz, ur, uh), (bz, br, bh) = (np.split(w, 3, -1) for w in cell.get_weights())
+    update = 1 / (1 + np.exp(-(x @ wz + state @ uz + bz)))
+    reset = 1 / (1 + np.exp(-(x @ wr + state @ ur + br)))
+    return update * state + (1 - update) * np.tanh(x @ wh + (reset * state) @ uh + bh)
+
+
+def paddle_probabilities(model, source, tokens, flags):
+    """PaddlePaddle's network for one pair, with no padding."""
+
+    def read(cell, words):
+        states = [np.zeros(cell.units)]
+        for word in words:
+            states.append(gru(cell, word, states[-1]))
+        return np.array(states[1:])
+
+    encoder, decoder = model.encoder, model.decoder
+    words = encoder.embeddings.numpy()[source]
+    backward = read(encoder.backward_cells[0], words[::-1])[::-1]
+    h = np.concatenate([read(encoder.forward_cells[0], words), backward], -1)
+    w, key_map, v = decoder.attention.get_weights()
+    s, p = np.tanh(backward[0] @ encoder.bridge_kernel.numpy()), None
+    for token, flag in zip(tokens, flags, strict=True):
+        word = decoder.embeddings.numpy()[p.argmax() if flag else token]
+        context = softmax(np.tanh(s @ w + h @ key_map) @ v[:, 0]) @ h
+        s = gru(decoder.cell, np.concatenate([context, word]), s)
+        p = softmax(decoder.output_kernel.numpy() @ s + decoder.output_bias.numpy())
+        yield p
+
+
+def test_the_paddle_preset_follows_the_references_equations():
+    model = make("paddle")
+    actual = tf.nn.softmax(model({**X, "flags": FLAGS})).numpy()
+    for source, tokens, flags, row in zip(SOURCE, INPUT, FLAGS, actual, strict=True):
+        length = np.count_nonzero(tokens)
+        steps = paddle_probabilities(model, source[source != 0], tokens[:length], flags[:length])
+        assert_close(np.log(row[:length]), np.log(list(steps)))
+
+
+def test_the_paddle_preset_has_the_references_settings():
+    a = Architecture.create("paddle")
+    assert (a.embedding_dim, a.units, a.cell_type, a.attention) == (512, 512, "gru", "additive")
+    assert (a.num_encoder_layers, a.num_decoder_layers, a.beam_size, a.max_length) == (1, 1, 3, 250)
+    assert a.source_dropout == a.encoder_dropout == a.target_dropout == a.output_dropout == 0
+    assert a.label_smoothing == 0
+
+    corpus = toy_corpus(64)
+    model = toy_model(corpus, preset="paddle")
+    assert model.architecture.max_length_ratio is None
+    assert [len(y) for _, y, _ in model.make_dataset(corpus)] == [32, 32]
+    model.compile()
+    adam = model.optimizer
+    assert isinstance(adam, keras.optimizers.Adam)
+    assert (float(adam.learning_rate), adam.l2) == pytest.approx((1e-4, 1e-5))
+    assert not any([adam.follows_run, adam.matrix_decay, adam.global_clipnorm])
+
+
+WEIGHTS = tf.constant(IS_TOKEN * np.linspace(0.5, 1.5, TARGET.size).reshape(3, 4), tf.float32)
+SCALE = tf.constant(0.25)
+
+
+def fast_gradients(model, jit_compile=None):
+    model.compile("sgd")
+    x, key = model._draw({**X, "flags": FLAGS}, training=True)
+    function = model._gradients
+    if jit_compile is not None:
+        function = tf.function(function, jit_compile=jit_compile, autograph=False)
+    return function(x, tf.constant(TARGET), WEIGHTS, key, SCALE)[:2]
+
+
+def plain_gradients(model):
+    with tf.GradientTape() as tape:
+        logits = model({**X, "flags": FLAGS}, training=True)
+        losses = keras.losses.categorical_crossentropy(
+            tf.one_hot(TARGET, logits.shape[-1]),
+            logits,
+            from_logits=True,
+            label_smoothing=model.architecture.label_smoothing,
+        )
+        loss = tf.reduce_sum(losses * WEIGHTS)
+        scaled = loss * SCALE
+    return loss, list(map(tf.convert_to_tensor, tape.gradient(scaled, model.trainable_weights)))
+
+
+@pytest.mark.parametrize(
+    ("variant", "jit_compile"),
+    [("default", None), ("deep-lstm-dot", None), ("paddle", None), ("default", True)],
+    ids=["default", "deep-lstm-dot", "paddle", "xla"],
+)
+def test_the_training_step_has_the_loss_and_gradients_of_a_plain_eager_tape(variant, jit_compile):
+    # Twins draw the same dropout masks for their first batch.
+    model, twin = make(variant, dropout=0.2), make(variant, dropout=0.2)
+    loss, gradients = fast_gradients(model, jit_compile)
+    expected_loss, expected = plain_gradients(twin)
+    assert_close(loss, expected_loss)
+    for weight, actual, wanted in zip(model.trainable_weights, gradients, expected, strict=True):
+        assert np.any(wanted), weight.path
+        assert_close(actual, wanted, err_msg=weight.path)
