@@ -7,7 +7,7 @@ from typing import Any
 
 import sentencepiece
 import tensorflow as tf
-from sentencepiece.sentencepiece_model_pb2 import ModelProto
+from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
 from ss_keras.errors import InputError
 
