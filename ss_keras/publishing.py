@@ -49,6 +49,16 @@ _OUTPUTS = {
 _AWKWARD_BATCHES: tuple[list[bytes], ...] = ([], [b"", b"\xff\x00", "\N{DOG}</s>".encode()])
 
 
+@contextlib.contextmanager
+def _os_errors(what: str) -> Iterator[None]:
+    """`tf.io.gfile` raises TensorFlow's own errors where Python would raise an `OSError`."""
+    try:
+        yield
+    except tf.errors.OpError as error:
+        raise OSError(f"{what}: {saved_model.reason(error)}") from error
+
+
+@_os_errors("Cannot publish the export")
 def publish(
     model: Seq2Seq,
     base: str | os.PathLike[str],
@@ -97,12 +107,11 @@ def publish(
             reason = str(error).replace(f"The export {partial}", "The export")
             raise InputError(f"Nothing was published in {base}. {reason}") from error
         return _rename(partial, base) if _is_local(base) else _move_files(partial, base)
-    except tf.errors.OpError as error:
-        raise OSError(f"Cannot publish in {base}: {saved_model.reason(error)}") from error
     finally:
         _remove(partial)
 
 
+@_os_errors("Cannot read the export")
 def resolve(path: str | os.PathLike[str]) -> str:
     """The folder of one version: `path` itself, or else the highest under it, as a server picks."""
     path = _as_path(path)
@@ -206,6 +215,7 @@ def _move_files(partial: str, base: str) -> str:
         posixpath.relpath(gfile.join(folder, name), partial)
         for folder, _, files in gfile.walk(partial)
         for name in files
+        if gfile.exists(gfile.join(folder, name))  # ram:// lists assets.extra under assets
     ]
     try:
         for name in sorted(names, key=lambda name: name == saved_model.GRAPH):
