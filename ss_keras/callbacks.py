@@ -113,7 +113,7 @@ class ScheduledSampling(keras.callbacks.Callback):
         if now.batches == start.batches:
             raise InputError(
                 "The model's SamplingFlags layer was not called with training=True, so no flags "
-                "were drawn."
+                "were drawn. Give your model's `call` a `training` argument."
             )
         if logs is not None:
             logs["teacher_forcing_probability"] = self._probability

@@ -91,7 +91,9 @@ class Network(keras.Model):
 
         def step(inputs: tuple, states: list[tf.Tensor]) -> tuple[Decoded, list[tf.Tensor]]:
             token, flag, *noise = inputs
-            out = self.decoder.step(token, flag, states, memory, *noise, frozen_logits=True)
+            out = self.decoder.step(
+                token, flag, states, memory, noise[0] if noise else None, frozen_logits=True
+            )
             normalizer = log_normalizer(out.logits, out.states[0])
             return Decoded(out.features, out.states[0], normalizer, out.fed), out.states
 

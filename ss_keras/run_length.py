@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-import time
+from time import monotonic
 from typing import Any
 
 import keras
@@ -56,7 +56,7 @@ class RunLength(keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         self.epochs, self.epoch_steps = self.params["epochs"], self.params["steps"]
         self.epoch = self.batch = self.step = self.first_batch = 0
-        self._began = time.monotonic()
+        self._began = monotonic()
         self._seconds_at_start = self.seconds = self.seconds_before
         self._resumed_seconds = self._reserved = 0.0
 
@@ -80,7 +80,7 @@ class RunLength(keras.callbacks.Callback):
         done = int(min(done, self.steps_left))
         self.batch += done
         self.step += done
-        self.step_ended = time.monotonic()
+        self.step_ended = monotonic()
         self.seconds = self.seconds_before + self._resumed_seconds + self.step_ended - self._began
         if self.minutes:
             self.seconds, self._reserved = distribute.greatest(

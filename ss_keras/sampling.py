@@ -190,5 +190,9 @@ class Argmax:
         self, probabilities: tf.Tensor, embed: Callable[[tf.Tensor], tf.Tensor]
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the embedding to feed, and the id that it stands for."""
-        tokens = tf.argmax(probabilities, axis=-1, output_type=tf.int32)
+        # On a CPU, XLA runs two maxima much faster than one argmax.
+        size = probabilities.shape[-1]
+        is_best = probabilities >= tf.reduce_max(probabilities, -1, keepdims=True)
+        from_end = tf.where(is_best, tf.range(size - 1, -1, -1, tf.float32), 0.0)
+        tokens = size - 1 - tf.cast(tf.reduce_max(from_end, -1), tf.int32)
         return embed(tokens), tokens

@@ -21,6 +21,8 @@ class Trainer(Network):
 
     _run_length: RunLength | None = None
     _batches_to_skip = 0
+    train_function: Any
+    test_function: Any
 
     def compile(
         self,
@@ -53,7 +55,7 @@ class Trainer(Network):
             if not self.optimizer.built:
                 self.optimizer.build(self.trainable_variables)
         # Keras clips each replica's gradient and then sums. `train_step` sums first.
-        inner = getattr(self.optimizer, "inner_optimizer", self.optimizer)
+        inner: Any = getattr(self.optimizer, "inner_optimizer", self.optimizer)
         inner._all_reduce_sum_gradients = list
 
     @property
@@ -147,7 +149,7 @@ class Trainer(Network):
         num_tokens = replicas.all_reduce("SUM", tf.reduce_sum(weights))
         scale = self.optimizer.scale_loss(tf.math.divide_no_nan(1.0, num_tokens))
 
-        def run(index: tf.Tensor | int, x: dict, y: tf.Tensor, weights: tf.Tensor) -> tuple:
+        def run(index: tf.Tensor | int, x: dict, y: tf.Tensor, weights: tf.Tensor) -> list:
             loss, gradients, logits = self._compiled_gradients(
                 x, y, weights, randomness.fold(key, index), scale
             )

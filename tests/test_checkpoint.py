@@ -1,0 +1,185 @@
+"""A resumed `fit` is the unbroken one."""
+
+import json
+import os
+import signal
+import zipfile
+
+import keras
+import numpy as np
+import pytest
+from toy import toy_corpus, toy_model
+
+import ss_keras
+from ss_keras import InputError, storage
+
+
+class At(keras.callbacks.Callback):
+    """Calls `action` after the given step."""
+
+    def __init__(self, step, action):
+        super().__init__()
+        self.step, self.action = step, action
+
+    def on_train_batch_end(self, batch, logs=None):
+        if self.model.optimizer.iterations.numpy() == self.step:
+            self.action()
+
+
+def crash():
+    raise MemoryError
+
+
+@pytest.fixture(scope="module")
+def run():
+    """Starts one program afresh. It keeps the model, since tracing is the slow part."""
+    corpus, valid = toy_corpus(40), toy_corpus(6, seed=1)
+    model = toy_model(corpus, dropout=0.2)
+    model.compile(jit_compile=False)
+    dataset = model.make_dataset(corpus, batch_size=8)
+    variables = [*model.weights, *model.optimizer.variables]
+    first = [variable.numpy() for variable in variables]
+
+    def start(folder, *extra, epochs=3, floor=0.3, dataset=dataset, every_minutes=0, **options):
+        for variable, value in zip(variables, first, strict=True):
+            variable.assign(value)
+        callbacks = [
+            ss_keras.Checkpoint(folder, every_minutes),
+            ss_keras.ScheduledSampling(ss_keras.schedules.Linear(floor=floor)),
+            ss_keras.TranslationScore(valid),
+            *extra,
+        ]
+        history = model.fit(dataset, epochs=epochs, callbacks=callbacks, verbose=0, **options)
+        return [variable.numpy() for variable in variables], history.history
+
+    start.model = model
+    return start
+
+
+@pytest.fixture(scope="module")
+def unbroken(run, tmp_path_factory):
+    return run(tmp_path_factory.mktemp("unbroken"))
+
+
+def assert_same(first, second):
+    for a, b in zip(first, second, strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-6)
+
+
+@pytest.mark.parametrize("step", [3, 5, 6, 14])
+def test_a_crash_at_any_step_changes_nothing(run, unbroken, tmp_path, caplog, step):
+    with pytest.raises(MemoryError):
+        run(tmp_path, At(step, crash))
+    variables, history = run(tmp_path)
+    assert f"Resuming from step {step - 1}" in caplog.text
+    assert_same(variables, unbroken[0])
+    for name, values in history.items():
+        assert values == pytest.approx(unbroken[1][name][-len(values) :])
+
+
+@pytest.mark.parametrize(
+    ("number", "error", "step"),
+    [(signal.SIGTERM, SystemExit, 7), (signal.SIGINT, KeyboardInterrupt, 10)],
+)
+def test_a_signal_saves_and_exits(run, unbroken, tmp_path, caplog, number, error, step):
+    handler = signal.getsignal(number)
+    with pytest.raises(error):
+        run(tmp_path, At(step, lambda: os.kill(os.getpid(), number)), every_minutes=60)
+    assert signal.getsignal(number) is handler
+    assert_same(run(tmp_path)[0], unbroken[0])
+    assert f"Resuming from step {step}" in caplog.text
+
+
+def test_stock_callbacks_keep_their_best_score_and_patience(run, tmp_path):
+    def stock():
+        # The loss falls, so with mode="max" the first epoch stays the best.
+        options = {"monitor": "loss", "mode": "max"}
+        return (
+            keras.callbacks.EarlyStopping(patience=3, restore_best_weights=True, **options),
+            keras.callbacks.ReduceLROnPlateau(patience=2, **options),
+        )
+
+    options = {"epochs": 9, "every_minutes": 60}
+    expected, history = run(tmp_path / "a", *stock(), **options)
+    assert len(history["loss"]) == 4
+    with pytest.raises(MemoryError):
+        run(tmp_path / "b", *stock(), At(12, crash), **options)
+    assert_same(run(tmp_path / "b", *stock(), **options)[0], expected)
+    again, history = run(tmp_path / "b", *stock(), **options)
+    assert not history
+    assert_same(again, expected)
+
+
+def test_a_finished_run_rests_until_it_gets_more_epochs(run, tmp_path, caplog):
+    finished, _ = run(tmp_path, epochs=1)
+    assert_same(run(tmp_path, epochs=1)[0], finished)
+    assert "had already finished" in caplog.text
+    assert len(run(tmp_path, epochs=2)[1]["loss"]) == 1
+    assert run.model.sampling_flags.counts.batches == 10
+
+
+def test_a_run_on_the_clock_resumes_with_the_time_that_was_left(run, tmp_path, monkeypatch):
+    # Each step takes ten seconds, so two minutes are twelve steps.
+    steps = run.model.optimizer.iterations
+    now = [0]
+
+    class Tick(keras.callbacks.Callback):
+        def on_train_batch_begin(self, batch, logs=None):
+            now[0] += 10
+
+    monkeypatch.setattr("ss_keras.run_length.monotonic", lambda: now[0])
+    with pytest.raises(MemoryError):
+        run(tmp_path, ss_keras.RunLength(minutes=2), Tick(), At(8, crash), epochs=99)
+    now[0] += 3600
+    _, history = run(tmp_path, ss_keras.RunLength(minutes=2), Tick(), epochs=99)
+    assert steps.numpy() == 12
+    assert history["teacher_forcing_probability"][-1] == pytest.approx(1 - 0.7 * 11 / 12)
+
+
+def test_a_loss_that_is_not_finite_keeps_the_last_good_model(run, tmp_path):
+    bias = run.model.decoder.output_bias
+    with pytest.raises(FloatingPointError, match="nan at step 8"):
+        run(tmp_path, At(7, lambda: bias.assign(bias * np.nan)), every_minutes=60)
+    saved = storage.load_model(tmp_path / "checkpoint.keras")
+    assert saved.sampling_flags.counts.batches == 5
+    assert_same(run.model.get_weights(), saved.get_weights())
+    assert np.isfinite(bias.numpy()).all()
+
+
+def test_other_settings_and_data_are_refused_by_name(run, tmp_path):
+    run(tmp_path, epochs=1)
+    before = (tmp_path / "checkpoint.keras").read_bytes()
+    with pytest.raises(InputError, match=r"schedule was Linear\(floor=0.3.* now Linear\(floor=0.5"):
+        run(tmp_path, floor=0.5)
+    with pytest.raises(InputError, match="the training data was 40 pairs"):
+        run(tmp_path, dataset=run.model.make_dataset(toy_corpus(40, seed=2), batch_size=8))
+    with pytest.raises(InputError, match="steps_per_epoch"):
+        run(tmp_path, steps_per_epoch=2)
+    assert (tmp_path / "checkpoint.keras").read_bytes() == before
+
+
+def test_two_runs_cannot_share_a_folder(run, tmp_path):
+    with storage.locking(tmp_path / ".checkpoint.lock"), pytest.raises(InputError, match="Another"):
+        run(tmp_path)
+
+
+def test_a_failed_write_leaves_the_last_checkpoint_whole(run, unbroken, tmp_path, monkeypatch):
+    def full_disk(descriptor):
+        raise OSError("No space left on device")
+
+    with pytest.raises(OSError, match="No space"):
+        run(tmp_path, At(4, lambda: monkeypatch.setattr(os, "fsync", full_disk)))
+    monkeypatch.undo()
+    assert not list(tmp_path.glob(".partial*"))
+    assert_same(run(tmp_path)[0], unbroken[0])
+
+
+def test_a_damaged_or_newer_checkpoint_gets_a_clear_error(run, tmp_path):
+    path = tmp_path / "checkpoint.keras"
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("ss_keras_checkpoint.json", json.dumps({"format_version": 99}))
+    with pytest.raises(InputError, match="format version 99"):
+        run(tmp_path)
+    path.write_bytes(path.read_bytes()[:50])
+    with pytest.raises(InputError, match="damaged"):
+        run(tmp_path)
