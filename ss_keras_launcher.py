@@ -1,4 +1,4 @@
-"""Starts `ss-keras` without waiting for TensorFlow, and loads it quietly when a command needs it."""
+"""Starts `ss-keras` without waiting for TensorFlow, and loads it quietly once it is needed."""
 
 import importlib.util
 import logging

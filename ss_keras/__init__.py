@@ -6,12 +6,14 @@ import os
 # spares it the page faults, and has to be asked for before the first tensor is made.
 os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
 
-from ss_keras import schedules
+from ss_keras import feeding, plots, schedules
 from ss_keras.attention import Attention
 from ss_keras.callbacks import ScheduledSampling, TranslationScore
 from ss_keras.cell import ScheduledSamplingCell
 from ss_keras.checkpoint import Checkpoint
+from ss_keras.comparison import compare
 from ss_keras.corpus import Corpus
+from ss_keras.diagnosis import diagnose
 from ss_keras.errors import InputError
 from ss_keras.model import Seq2Seq
 from ss_keras.publishing import publish
@@ -19,6 +21,7 @@ from ss_keras.run_length import RunLength
 from ss_keras.sampling import SamplingFlags, append_flags
 from ss_keras.scoring import score
 from ss_keras.search import beam_search, greedy_search
+from ss_keras.sentence_loss import SentenceLoss
 from ss_keras.tokenizer import Tokenizer
 
 __all__ = [
@@ -30,12 +33,17 @@ __all__ = [
     "SamplingFlags",
     "ScheduledSampling",
     "ScheduledSamplingCell",
+    "SentenceLoss",
     "Seq2Seq",
     "Tokenizer",
     "TranslationScore",
     "append_flags",
     "beam_search",
+    "compare",
+    "diagnose",
+    "feeding",
     "greedy_search",
+    "plots",
     "publish",
     "schedules",
     "score",

@@ -59,6 +59,7 @@ class Architecture:
 
 MAX_BEAM_SIZE = 64
 MAX_LENGTH = 1024
+MAX_SAMPLES = 64
 DROPOUTS = ("source_dropout", "encoder_dropout", "target_dropout", "output_dropout")
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},

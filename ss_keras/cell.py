@@ -6,17 +6,18 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from ss_keras import feeding
 from ss_keras.attention import Attention, Memory
 from ss_keras.errors import InputError, check_choice, check_number
-from ss_keras.sampling import Argmax
 from ss_keras.tensors import lookup, project, rms_normalize
 
 
 class Noise(NamedTuple):
-    """The randomness of one step, drawn before the loop: two dropout masks."""
+    """The randomness of one step, drawn before the loop."""
 
-    word: tf.Tensor
-    features: tf.Tensor
+    draws: tf.Tensor  # [batch]: uniform numbers for the feed
+    word: tf.Tensor | float = 1.0  # two dropout masks
+    features: tf.Tensor | float = 1.0
 
 
 class Step(NamedTuple):
@@ -27,6 +28,7 @@ class Step(NamedTuple):
     weights: tf.Tensor | None  # [batch, positions]: the attention weights
     states: list[tf.Tensor]
     fed: tf.Tensor | None = None  # [batch]: the token that was fed
+    is_own: tf.Tensor | None = None  # [batch]: it was the model's own
 
 
 @keras.saving.register_keras_serializable("ss_keras")
@@ -51,6 +53,8 @@ class ScheduledSamplingCell(keras.layers.Layer):
             or `"after"` it, with the context given to the output and to the next step.
         tie_embeddings: Projects [output; context; word] to `embedding_dim`, normalises it and
             multiplies by the embedding table. Otherwise the logits are one dense layer.
+        feed: What a flag feeds in training, from `ss_keras.feeding`. By default, and always
+            outside training, it is the argmax.
     """
 
     def __init__(
@@ -61,6 +65,7 @@ class ScheduledSamplingCell(keras.layers.Layer):
         attention: Attention | None = None,
         attend: str = "before",
         tie_embeddings: bool = False,
+        feed: feeding.Feed | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -75,7 +80,9 @@ class ScheduledSamplingCell(keras.layers.Layer):
         self.cell, self.attention, self.attend = cell, attention, attend
         self.vocabulary_size, self.embedding_dim = vocabulary_size, embedding_dim
         self.tie_embeddings = tie_embeddings
-        self._feed = Argmax()
+        self.feed = feeding.checked(feed)
+        # A stock RNN layer has no place for randomness that is drawn before its loop.
+        self._seeds = None if type(self.feed) is feeding.Argmax else keras.random.SeedGenerator()
         self._context_dim = attention.output_size if attention else 0
         self._carries_context = attention is not None and attend == "after"
         self._cell_sizes = tuple(keras.tree.flatten(cell.state_size))
@@ -121,7 +128,11 @@ class ScheduledSamplingCell(keras.layers.Layer):
         return self.embeddings if self.tie_embeddings else self.output_kernel
 
     def embed(self, tokens: tf.Tensor) -> tf.Tensor:
-        words = tf.cast(lookup(tokens, self.embeddings), self.compute_dtype)
+        """The embeddings of ids, or their mixture by float weights `[batch, vocabulary]`."""
+        if tokens.dtype.is_floating:
+            words = project(tf.cast(tokens, self.compute_dtype), self.embeddings)
+        else:
+            words = tf.cast(lookup(tokens, self.embeddings), self.compute_dtype)
         return words * self.embedding_dim**0.5 if self.tie_embeddings else words
 
     def logits(self, features: tf.Tensor, frozen: bool = False) -> tf.Tensor:
@@ -137,20 +148,26 @@ class ScheduledSamplingCell(keras.layers.Layer):
         noise: Noise | None = None,
         training: bool = False,
         frozen_logits: bool = False,
+        feed: feeding.Feed | None = None,
     ) -> Step:
         """One step of scheduled sampling, from the true previous token and its flag.
 
-        A caller that takes its gradient through the features asks for `frozen_logits`.
+        A caller that takes its gradient through the features asks for `frozen_logits`. Without
+        `noise` the argmax is fed, and with it `feed` or the cell's own.
         """
-        probabilities, *recurrent = states
-        own_word, own_token = self._feed(probabilities, self.embed)
-        feed_own = tf.not_equal(flag, 0)
+        feed = feeding.Argmax() if noise is None else feed or self.feed
+        probabilities, recurrent = tf.cast(states[0], tf.float32), states[1:]
+        own_word, own_token = feed(probabilities, self.embed, noise and noise.draws)
+        feed_own = tf.not_equal(flag, 0) & feed.accepts(probabilities)
         word = tf.where(feed_own[:, None], own_word, self.embed(token))
+        frozen_logits &= not feed.has_gradient
         step = self._advance(word, recurrent, memory, noise, training, frozen_logits)
-        probabilities = tf.stop_gradient(tf.nn.softmax(step.logits))
+        probabilities = tf.nn.softmax(step.logits)
+        probabilities = probabilities if feed.has_gradient else tf.stop_gradient(probabilities)
         return step._replace(
             states=[tf.cast(probabilities, states[0].dtype), *step.states],
-            fed=tf.where(feed_own, own_token, token),
+            fed=tf.where(feed_own, tf.cast(own_token, token.dtype), token),
+            is_own=feed_own,
         )
 
     def _advance(
@@ -220,7 +237,10 @@ class ScheduledSamplingCell(keras.layers.Layer):
                 f"Received a step of {inputs.dtype.name} {inputs.shape}."
             )
         token, flag = tf.unstack(tf.cast(inputs, tf.int32), axis=-1)
-        step = self.step(token, flag, states, memory, training=training)
+        noise = None
+        if training and self._seeds is not None:
+            noise = Noise(keras.random.uniform(tf.shape(token), dtype="float32", seed=self._seeds))
+        step = self.step(token, flag, states, memory, noise, training)
         return tf.cast(step.logits, self.compute_dtype), step.states
 
     def get_initial_state(self, batch_size: Any = None) -> list[tf.Tensor]:
@@ -282,12 +302,14 @@ class ScheduledSamplingCell(keras.layers.Layer):
             **{name: getattr(self, name) for name in names},
             "cell": keras.saving.serialize_keras_object(self.cell),
             "attention": keras.saving.serialize_keras_object(self.attention),
+            "feed": keras.saving.serialize_keras_object(self.feed),
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "ScheduledSamplingCell":
         layers = {
-            n: keras.saving.deserialize_keras_object(config[n]) for n in ("cell", "attention")
+            n: keras.saving.deserialize_keras_object(config[n])
+            for n in ("cell", "attention", "feed")
         }
         return cls(**{**config, **layers})
 

@@ -9,8 +9,9 @@ import os
 import signal
 import threading
 import time
+import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,7 @@ class Checkpoint(keras.callbacks.Callback):
     """
 
     _rank = 1
+    _subject = "The run"
 
     def __init__(self, folder: str | os.PathLike[str], every_minutes: float = 3) -> None:
         super().__init__()
@@ -133,6 +135,7 @@ class Checkpoint(keras.callbacks.Callback):
             **optimizer.get_config(),
             "micro_batches": model._micro_batches,
             "loss": keras.saving.serialize_keras_object(model.loss),
+            "feed": keras.saving.serialize_keras_object(model.decoder.feed),
         }
         for callback in self._run.callbacks:
             if hasattr(callback, "_describe"):
@@ -206,7 +209,9 @@ class Checkpoint(keras.callbacks.Callback):
         run = self._run
         stays_stopped = state["stopped_early"] and state["length"] == self._length()
         if stays_stopped or run.is_over or run.epoch >= run.epochs:
-            _log.warning("The run in %s had already finished, at step %d.", self.folder, run.step)
+            _log.warning(
+                "%s in %s had already finished, at step %d.", self._subject, self.folder, run.step
+            )
             self.model._initial_epoch = run.epochs
             return
         _log.warning("Resuming from step %d, in epoch %d.", run.step, run.epoch + 1)
@@ -223,3 +228,17 @@ def read_state(folder: Path) -> dict[str, Any] | None:
         state = dict(json.loads(archive.read(_STATE)))
     check_version(str(path), state.get("format_version"), FORMAT_VERSION)
     return state
+
+
+def forget(folder: Path, names: Collection[str]) -> None:
+    """Lets the run in `folder` resume with other values of some settings."""
+    path = folder / FILE_NAME
+    with (
+        storage.replacing(path) as partial,
+        storage.opening(path) as old,
+        zipfile.ZipFile(partial, "w") as new,
+    ):
+        state = json.loads(old.read(_STATE))
+        state["identity"] = {k: v for k, v in state["identity"].items() if k not in names}
+        for member in old.namelist():
+            new.writestr(member, json.dumps(state) if member == _STATE else old.read(member))

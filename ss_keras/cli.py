@@ -8,6 +8,7 @@ import importlib.metadata
 import inspect
 import json
 import logging
+import shlex
 import sys
 import time
 import warnings
@@ -19,7 +20,15 @@ import typer
 
 from ss_keras.corpus import read_lines
 from ss_keras.errors import InputError
-from ss_keras.settings import Pairs, Settings, flag, read_toml
+from ss_keras.settings import (
+    DATA,
+    DEFAULT_RECIPES,
+    Pairs,
+    Settings,
+    flag,
+    read_toml,
+    recipe_settings,
+)
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 _log = logging.getLogger("ss_keras")
@@ -64,9 +73,8 @@ def _with_options(settings: type) -> Callable[[Callable], Callable]:
 
 def _read_config(context: typer.Context, path: Path | None) -> None:
     if path:
-        context.default_map = read_toml(
-            path, [field.name for field in dataclasses.fields(Settings)]
-        )
+        names = [str(parameter.name) for parameter in context.command.params]
+        context.default_map = read_toml(path, [name for name in names if name != "config"])
 
 
 Config = Annotated[
@@ -105,12 +113,102 @@ def train(context: typer.Context, config: Config = None, **options: Any) -> None
     context.obj.load_tensorflow()
     from ss_keras import run_folder, training
 
-    best = training.train(settings, settings.output, data, context.obj.began)
+    best = training.train(settings, settings.output, data, context.obj.began).best
     _log.info(
         f"The best model is from step {best['step']}, with a greedy validation "
         f"{settings.monitor} of {best[f'val_{settings.monitor}']:.2f}."
     )
     print(settings.output / run_folder.MODEL)
+
+
+def _typed_options(context: Any) -> dict[str, Any]:
+    """The options that were typed or stand in a settings file, without the defaults."""
+    sources = {name: context.get_parameter_source(name) for name in context.params}
+    return {k: context.params[k] for k, source in sources.items() if source.name != "DEFAULT"}
+
+
+def _read_recipes(context: Any, texts: list[str]) -> dict[str, dict[str, Any]]:
+    """Parses each `NAME: FLAGS` with the options of `train`."""
+    command, recipes = context.parent.command.commands["train"], {}
+    for text in map(str.strip, texts):
+        name, colon, flags = (text, ":", text) if text.startswith("--") else text.partition(":")
+        if not colon:
+            raise InputError(f'A recipe is written "NAME: FLAGS", not {text!r}.')
+        if (name := name.strip()) in recipes:
+            raise InputError(f"Two recipes are named {name!r}.")
+        try:
+            words = shlex.split(flags)
+        except ValueError as error:
+            raise InputError(f"In the recipe {name!r}: {error}.") from None
+        recipes[name] = _typed_options(command.make_context("--recipe", words, parent=None))
+        recipes[name].pop("config", None)
+    return recipes
+
+
+@app.command()
+@_with_options(Settings)
+def compare(
+    context: typer.Context,
+    recipe: Annotated[
+        list[str] | None,
+        typer.Option(
+            help='"NAME: FLAGS", with options of train. Repeat it; the first is the baseline. By '
+            "default: teacher forcing, the default schedule, and the last phase with its control."
+        ),
+    ] = None,
+    seeds: Annotated[int, typer.Option(help="Runs of each recipe, from --seed on.")] = 3,
+    beam: Beam = None,
+    test_source: Annotated[
+        Path | None, typer.Option(help="Test sources, to score as well.")
+    ] = None,
+    test_target: Annotated[Path | None, typer.Option(help="Their translations.")] = None,
+    test_pairs: Annotated[Path | None, typer.Option(help="Or a table of test pairs.")] = None,
+    config: Config = None,
+    **options: Any,
+) -> None:
+    """Train several recipes over several seeds, or resume doing so, and say which to use."""
+    typed = _typed_options(context)
+    shared = {k: v for k, v in options.items() if k in typed and k not in (*DATA, "output")}
+    recipes = _read_recipes(context, recipe) if recipe else DEFAULT_RECIPES
+    recipe_settings(recipes, shared)  # Refuses a wrong one before the slow part.
+    if options["output"] is None:
+        raise InputError(f"Give {flag('output')}, the folder for this comparison.")
+    files = Settings(**{name: options[name] for name in DATA})
+    data, test = files.read_data(), (test_source, test_target, test_pairs)
+    test_corpus = files.read("test_", test) if any(test) else None
+    context.obj.load_tensorflow()
+    from ss_keras import comparison, comparison_report
+
+    output = options["output"]
+    results = comparison.compare(
+        *data, output, recipes, seeds=seeds, test=test_corpus, beam_size=beam, **shared
+    )
+    print(comparison_report.text(results))
+    _log.info(f"\nSee {output / comparison.PAGE} and {output / comparison.RESULTS}.")
+
+
+@app.command()
+@_with_options(Pairs)
+def diagnose(
+    context: typer.Context,
+    model: Annotated[Path, typer.Argument(help="A run folder or a .keras file.")],
+    max_pairs: Annotated[int, typer.Option(help="How many pairs to draw.")] = 1000,
+    plot: Annotated[Path | None, typer.Option(help="Draw into this PNG, SVG or PDF file.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    **options: Any,
+) -> None:
+    """Measure how much a model suffers from being fed its own tokens."""
+    if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"--plot takes a .png, .svg or .pdf file, not {plot}.")
+    corpus = Pairs(**options).read()
+    context.obj.load_tensorflow()
+    from ss_keras import diagnosis, plots, run_folder, storage
+
+    opened = storage.load_model(run_folder.model_path(model), dtype="float32")
+    results = diagnosis.diagnose(opened, corpus, max_pairs=max_pairs)
+    print(json.dumps(results) if as_json else diagnosis.text(results))
+    if plot:
+        plots.diagnosis(results).savefig(plot)
 
 
 @app.command()

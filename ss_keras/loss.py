@@ -14,6 +14,16 @@ class Decoded(NamedTuple):
     probabilities: tf.Tensor  # carries none
     log_normalizers: tf.Tensor  # log Σ exp(logits); carries none
     fed: tf.Tensor
+    declined: tf.Tensor  # 1 where a flag was set, but the feed did not accept it
+
+
+class Totals(NamedTuple):
+    """Sums over a batch."""
+
+    loss: tf.Tensor  # of its tokens, by their weights
+    declined: tf.Tensor | float = 0.0
+    score: tf.Tensor | float = 0.0  # of each source's samples, on average
+    sources: tf.Tensor | float = 0.0  # that were sampled from
 
 
 def log_normalizer(logits: tf.Tensor, probabilities: tf.Tensor) -> tf.Tensor:
@@ -24,7 +34,11 @@ def log_normalizer(logits: tf.Tensor, probabilities: tf.Tensor) -> tf.Tensor:
 
 
 def cross_entropy(
-    decoded: Decoded, table: tf.Tensor, bias: tf.Tensor, targets: tf.Tensor, smoothing: float
+    decoded: Decoded,
+    table: tf.Tensor,
+    bias: tf.Tensor,
+    targets: tf.Tensor,
+    smoothing: tf.Tensor | float,
 ) -> tf.Tensor:
     """The label-smoothed loss of each token, where logits = features · tableᵀ + bias.
 

@@ -10,6 +10,7 @@ from ss_keras.architecture import Architecture
 from ss_keras.attention import Attention, Memory
 from ss_keras.cell import Noise, ScheduledSamplingCell
 from ss_keras.encoder import Encoder
+from ss_keras.feeding import Feed
 from ss_keras.loss import Decoded, cross_entropy, log_normalizer
 from ss_keras.recurrent import make_cell
 from ss_keras.sampling import SamplingFlags
@@ -83,24 +84,33 @@ class Network(keras.Model):
         return self.decoder.prepare_memory(states, tf.not_equal(source, PADDING_ID)), first_states
 
     def _decode(
-        self, x: dict[str, tf.Tensor], key: tf.Tensor | None, defer: bool = False
+        self,
+        x: dict[str, tf.Tensor],
+        key: tf.Tensor | None,
+        defer: bool = False,
+        feed: Feed | None = None,
+        group: int = 1,
     ) -> Decoded:
+        """Runs the cell over a batch, in which each source has `group` consecutive rows."""
         memory, first_states = self._encode(x["source"], key, defer)
+        if group > 1:
+            first_states = [tf.repeat(state, group, axis=0) for state in first_states]
         tokens, flags = tf.transpose(x["decoder_input"]), tf.transpose(x["flags"])
-        noise = () if key is None else (self._noise(tokens, randomness.fold(key, -1)),)
+        noise = () if key is None else self._noise(tokens, randomness.fold(key, -1))
 
         def step(inputs: tuple, states: list[tf.Tensor]) -> tuple[Decoded, list[tf.Tensor]]:
-            token, flag, *noise = inputs
+            token, flag, noise = inputs
             out = self.decoder.step(
-                token, flag, states, memory, noise[0] if noise else None, frozen_logits=True
+                token, flag, states, memory, noise or None, frozen_logits=True, feed=feed
             )
             normalizer = log_normalizer(out.logits, out.states[0])
-            return Decoded(out.features, out.states[0], normalizer, out.fed), out.states
+            declined = flag - tf.cast(out.is_own, tf.int32)
+            return Decoded(out.features, out.states[0], normalizer, out.fed, declined), out.states
 
         softmax, *states = self.decoder.start_state(first_states)
         # In half precision, the largest probabilities would tie.
         states = [tf.cast(softmax, tf.float32), *states]
-        decoded = scan(step, states, (tokens, flags, *noise), defer)
+        decoded = scan(step, states, (tokens, flags, noise), defer)
         return decoded._replace(probabilities=tf.stop_gradient(decoded.probabilities))
 
     def _noise(self, tokens: tf.Tensor, key: tf.Tensor) -> Noise:
@@ -112,7 +122,9 @@ class Network(keras.Model):
             return tf.ensure_shape(drawn, [*tokens.shape, width])
 
         a = self.architecture
+        draws = randomness.uniform(tf.shape(tokens), randomness.fold(key, 2))
         return Noise(
+            tf.ensure_shape(draws, tokens.shape),
             mask(a.embedding_dim, a.target_dropout, 0),
             mask(self.decoder.output_table.shape[1], a.output_dropout, 1),
         )
@@ -120,8 +132,10 @@ class Network(keras.Model):
     def _logits(self, decoded: Decoded) -> tf.Tensor:
         return self.decoder.logits(swap_time_and_batch(decoded.features))
 
-    def _cross_entropy(self, decoded: Decoded, targets: tf.Tensor) -> tf.Tensor:
-        """The loss of each token, `[batch, time]`."""
+    def _cross_entropy(
+        self, decoded: Decoded, targets: tf.Tensor, smoothing: tf.Tensor | None = None
+    ) -> tf.Tensor:
+        """The loss of each token, `[batch, time]`. `smoothing` may be given for each row."""
         table, bias = self.decoder.output_table.value, self.decoder.output_bias.value
-        smoothing = self.architecture.label_smoothing
+        smoothing = self.architecture.label_smoothing if smoothing is None else smoothing
         return tf.transpose(cross_entropy(decoded, table, bias, tf.transpose(targets), smoothing))

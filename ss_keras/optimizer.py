@@ -9,6 +9,7 @@ from ss_keras.architecture import Architecture
 
 _WARM_UP_SHARE = 0.03
 _DECAY_SHARE = 0.6
+_LAST_PHASE_RATE = 0.1
 
 
 @keras.saving.register_keras_serializable("ss_keras")
@@ -50,11 +51,16 @@ class RunAdam(keras.optimizers.Adam):
         return {**super().get_config(), **{name: getattr(self, name) for name in names}}
 
 
-def default_optimizer(architecture: Architecture, **changes: Any) -> RunAdam:
-    """The preset's recipe, with `changes` to Adam's arguments."""
+def default_optimizer(
+    architecture: Architecture, last_phase: bool = False, **changes: Any
+) -> RunAdam:
+    """The preset's recipe, with `changes` to Adam's arguments. The last phase has a lower rate."""
     recipe: dict[str, Any]
     if architecture.paddle:
         recipe = {"follows_run": False, "l2": 1e-5, "learning_rate": 1e-4}
     else:
         recipe = {"matrix_decay": 0.05, "learning_rate": 3e-3, "beta_2": 0.98, "global_clipnorm": 1}
-    return RunAdam(**{**recipe, **changes})
+    recipe |= changes
+    if last_phase:
+        recipe["learning_rate"] *= _LAST_PHASE_RATE
+    return RunAdam(**recipe)

@@ -10,10 +10,18 @@ import keras
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from ss_keras.batching import MAX_BUCKETS
 from ss_keras.run_length import RunLength
 
 # Where there is no terminal, as in a log file, a line is written this often.
 _SECONDS_BETWEEN_LINES = 30
+# By then, fewer than half of the steps have compiled a shape.
+_STEPS_TO_SETTLE = 2 * MAX_BUCKETS + 1
+_FIGURES = {"loss": "loss", "teacher_forcing_probability": "ε", "sentence_score": "sample score"}
+
+
+def describe(logs: dict[str, float], separator: str) -> str:
+    return separator.join(f"{label} {logs[k]:.3f}" for k, label in _FIGURES.items() if k in logs)
 
 
 class ProgressBar(keras.callbacks.Callback):
@@ -44,19 +52,17 @@ class ProgressBar(keras.callbacks.Callback):
         # The time is taken by the run, before any validation that this step has led to.
         tokens = self.model.sampling_flags.counts.tokens - self._began[1]
         self._recent.append((run.step_ended - self._began[0], tokens))
-        if len(self._recent) < 3:
-            return
         # The median leaves out the steps that compiled a new shape.
         seconds, tokens_a_step = (statistics.median(x) for x in zip(*self._recent, strict=True))
-        if run.minutes:
-            left = 60 * run.minutes - run.seconds
+        left = seconds * min(run.steps_left, run.epochs * run.epoch_steps - run.step)
+        left = min(left, 60 * run.minutes - run.seconds) if run.minutes else left
+        place = "last phase" if self.model._sentence_loss else f"epoch {run.epoch + 1}"
+        text = f"{place}  {describe(logs, '  ')}  "
+        if len(self._recent) < _STEPS_TO_SETTLE:
+            text += "warming up"
         else:
-            left = seconds * min(run.steps_left, run.epochs * run.epoch_steps - run.step)
-        text = (
-            f"epoch {run.epoch + 1}  loss {logs['loss']:.3f}  "
-            f"ε {logs['teacher_forcing_probability']:.3f}  {tokens_a_step / seconds:,.0f} tokens/s  "
-            f"{datetime.timedelta(seconds=round(max(0, left)))} left"
-        )
+            text += f"{tokens_a_step / seconds:,.0f} tokens/s  "
+            text += f"{datetime.timedelta(seconds=round(max(0, left)))} left"
         self._bar.update(self._task, completed=run.share(), description=text)
         if not self._console.is_interactive and now - self._printed_at >= _SECONDS_BETWEEN_LINES:
             self._console.print(f"{run.share():4.0%}  {text}", markup=False, soft_wrap=True)

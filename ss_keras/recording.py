@@ -12,16 +12,30 @@ import tensorflow as tf
 from ss_keras import distribute, run_folder, storage
 from ss_keras.callbacks import TranslationScore
 from ss_keras.corpus import Corpus
-from ss_keras.settings import Settings
+from ss_keras.progress import describe
+from ss_keras.settings import MONITORS, Settings
 
 _SAMPLES = 5
 _STEPS_BETWEEN_POINTS = 20
 # Saving the last checkpoint, and leaving the process.
-_SECONDS_TO_EXIT = 2
+_SECONDS_TO_EXIT = 3
+# On the clock, a last phase is left the time that it should need, up to a share of the run.
+_LAST_PHASE_SHARE = 0.25
+_SECONDS_TO_COMPILE = 90
+_LAST_PHASE_STEP_COST = 5
 
 
 class Recorder(TranslationScore):
-    def __init__(self, valid: Corpus, folder: Path, settings: Settings) -> None:
+    """Goes on from the `earlier` rows. In the last phase, it counts steps from `after_step`."""
+
+    def __init__(
+        self,
+        valid: Corpus,
+        folder: Path,
+        settings: Settings,
+        earlier: list[dict[str, Any]],
+        after_step: int = 0,
+    ) -> None:
         super().__init__(
             valid,
             every=settings.validate_every,
@@ -29,49 +43,67 @@ class Recorder(TranslationScore):
             patience=settings.patience,
             best_path=folder / run_folder.MODEL,
         )
-        self._folder = folder
+        self._folder, self._earlier, self._after_step = folder, earlier, after_step
+        self._steps_to_follow = 0 if after_step else settings.sentence_steps or 0
 
     def on_train_begin(self, logs: Any = None) -> None:
         super().on_train_begin(logs)
-        self._rows: list[dict[str, Any]] = []
+        self._take(self._earlier)
         self._is_chief = distribute.is_chief(self.model.distribute_strategy)
         self._writer = tf.summary.create_noop_writer()
         if self._is_chief:
             self._writer = tf.summary.create_file_writer(str(self._folder / run_folder.TENSORBOARD))
             self._run.cleanup.callback(self._writer.close)
-        self._run.seconds_after = _SECONDS_TO_EXIT
+        self._seconds_to_score = 0.0
+
+    def _take(self, rows: list[dict[str, Any]]) -> None:
+        self.rows = list(rows)
+        scores = (row[f"val_{self.monitor}"] for row in rows)
+        self.best = max(scores, key=lambda score: MONITORS[self.monitor] * score, default=None)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if self._run.step % _STEPS_BETWEEN_POINTS == 0:
             self._plot(logs)
         super().on_train_batch_end(batch, logs)
+        run = self._run
+        run.seconds_after = _SECONDS_TO_EXIT + self._seconds_to_score
+        if run.minutes and self._steps_to_follow:
+            seconds = self._steps_to_follow * _LAST_PHASE_STEP_COST * run.seconds / run.step
+            most = _LAST_PHASE_SHARE * 60 * run.minutes
+            run.seconds_after += min(most, _SECONDS_TO_COMPILE + seconds)
 
     def _score(self, logs: dict[str, float] | None) -> None:
         began = time.monotonic()
         super()._score(logs)
-        self._run.seconds_after = _SECONDS_TO_EXIT + time.monotonic() - began
+        self._seconds_to_score = time.monotonic() - began
 
     def _report(self, logs: dict[str, float], translations: list[str]) -> None:
         run = self._run
-        place = {"step": run.step, "epoch": run.epoch + 1, "seconds": round(run.seconds, 1)}
-        self._rows.append({**place, **logs})
+        row = {
+            "step": self._step,
+            **({"last_phase_step": run.step} if self._after_step else {"epoch": run.epoch + 1}),
+            "tokens": self.model.sampling_flags.counts.tokens,
+            "seconds": round(run.seconds, 1),
+        }
+        self.rows.append(row | logs)
         if not self._is_chief:
             return
         # Written whole from the checkpointed rows, so that a resume repeats none.
         with storage.replacing(self._folder / run_folder.METRICS) as partial:
-            partial.write_text("".join(json.dumps(row) + "\n" for row in self._rows))
+            partial.write_text("".join(json.dumps(row) + "\n" for row in self.rows))
         self._plot(logs)
         samples = list(zip(self._references.items(), translations[:_SAMPLES], strict=False))
-        with self._writer.as_default(run.step):
+        with self._writer.as_default(self._step):
             text = "\n\n".join(
                 _verbatim(f"source:    {source}\nreference: {references[0]}\nmodel:     {output}")
                 for (source, references), output in samples
             )
             tf.summary.text("translations", text)
         self._writer.flush()
+        place = "Last phase" if self._after_step else f"Epoch {run.epoch + 1}"
+        sampled = f"sampled {logs['sampled_share']:.1%}, " if "sampled_share" in logs else ""
         logging.getLogger("ss_keras").info(
-            f"Epoch {run.epoch + 1}, step {run.step}: loss {logs['loss']:.3f}, "
-            f"ε {logs['teacher_forcing_probability']:.3f}, sampled {logs['sampled_share']:.1%}, "
+            f"{place}, step {self._step}: {describe(logs, ', ')}, {sampled}"
             + ", ".join(
                 f"{name} {logs[f'val_{name}']:.2f}"
                 for name in dict.fromkeys([self.monitor, "bleu", "chrf", "length_ratio"])
@@ -79,20 +111,24 @@ class Recorder(TranslationScore):
             + " (best)" * (logs[f"val_{self.monitor}"] == self.best)
         )
 
+    @property
+    def _step(self) -> int:
+        return self._after_step + self._run.step
+
     def _plot(self, logs: dict[str, float]) -> None:
-        with self._writer.as_default(self._run.step):
+        with self._writer.as_default(self._step):
             for name, value in logs.items():
                 tf.summary.scalar(name, value)
 
     def best_row(self) -> dict[str, Any]:
-        return [row for row in self._rows if row[f"val_{self.monitor}"] == self.best][-1]
+        return [row for row in self.rows if row[f"val_{self.monitor}"] == self.best][-1]
 
     def _get_state(self) -> dict[str, Any]:
-        return {**super()._get_state(), "rows": self._rows}
+        return {**super()._get_state(), "rows": self.rows}
 
     def _set_state(self, state: dict[str, Any]) -> None:
         super()._set_state(state)
-        self._rows = state["rows"]
+        self._take(max(state["rows"], self._earlier, key=len))
 
 
 def _verbatim(text: str) -> str:

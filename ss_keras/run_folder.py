@@ -13,6 +13,7 @@ from ss_keras.settings import DEFAULT_EPOCHS, Settings, flag
 FORMAT_VERSION = 1
 MANIFEST, MODEL, METRICS, TENSORBOARD = "run.json", "model.keras", "metrics.jsonl", "tensorboard"
 LOCK = ".run.lock"
+LAST_PHASE = "last-phase-after-{}"
 _LENGTHS = ("epochs", "steps", "minutes")
 # These may change between starts. The data is known by its content, wherever it lies.
 _FREE = ("output", "init_from", "checkpoint_minutes", "xla")
@@ -45,6 +46,11 @@ def model_path(path: Path) -> Path:
             f"{path} has no {MODEL} yet: the run has not reached its first validation."
         )
     return path / MODEL
+
+
+def last_phase(folder: Path, step: int) -> Path:
+    """Where the last phase keeps its checkpoint. More epochs lead to a new one."""
+    return folder / LAST_PHASE.format(step)
 
 
 def check_is_free(folder: Path) -> None:
@@ -87,7 +93,9 @@ def resumes(folder: Path, manifest: dict[str, Any]) -> bool:
     # A setting that is newer than the folder had its default.
     defaults = {field.name: field.default for field in dataclasses.fields(Settings)}
     before = {name: stored["settings"].get(name, defaults[name]) for name in manifest["settings"]}
-    for name in _LENGTHS:
+    if not before["sentence_steps"]:  # A last phase can be added to any run.
+        before = {name: value for name, value in before.items() if not name.startswith("sentence_")}
+    for name in before.keys() & {*_LENGTHS, "sentence_steps"}:
         if before[name] and (manifest["settings"][name] or 0) > before[name]:
             before[name] = manifest["settings"][name]
     check_unchanged(

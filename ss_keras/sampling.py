@@ -1,4 +1,4 @@
-"""Where the model's own tokens are fed (the flags), and what is fed there."""
+"""Where the model's own tokens are fed (the flags)."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -67,6 +67,9 @@ class SamplingFlags(keras.layers.Layer):
             trainable=False,
             name="teacher_forcing_probability",
         )
+        self._position_decay = self.add_weight(
+            shape=(), initializer="zeros", trainable=False, name="position_decay"
+        )
         self._counts = self.add_weight(
             shape=(len(Counts._fields),),
             initializer="zeros",
@@ -92,13 +95,20 @@ class SamplingFlags(keras.layers.Layer):
         if flags is not None:
             flags = tf.cast(eligible & tf.cast(flags, tf.bool), tf.int32)
         elif training:
-            flags = _toss(eligible, self.teacher_forcing_probability.value, self.step_key())
+            overall = self.teacher_forcing_probability.value
+            positions = tf.cast(tf.range(tf.shape(tokens)[1]), tf.float32)
+            probability = overall + (1 - overall) * self._position_decay.value**positions
+            flags = _toss(eligible, probability, self.step_key())
         else:
             return tf.zeros_like(tokens, tf.int32)
         if training:
             seen = (tf.equal(_replica(), 0), eligible, flags)
             self._counts.value.assign_add([tf.reduce_sum(tf.cast(x, tf.int64)) for x in seen])
         return flags
+
+    def _withdraw(self, declined: tf.Tensor) -> None:
+        """Takes the flags that a feed declined out of the count of sampled tokens."""
+        self._counts.value.assign_add(tf.cast(declined, tf.int64) * [0, 0, -1])
 
     def compute_output_spec(self, tokens: Any, *args: Any, **kwargs: Any) -> keras.KerasTensor:
         return keras.KerasTensor(tokens.shape, "int32")
@@ -181,18 +191,3 @@ def append_flags(
         return (x, *rest) if rest else x
 
     return dataset.map(tf.autograph.experimental.do_not_convert(extend))
-
-
-class Argmax:
-    """What the cell feeds where a flag is set: the embedding of the most probable token."""
-
-    def __call__(
-        self, probabilities: tf.Tensor, embed: Callable[[tf.Tensor], tf.Tensor]
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns the embedding to feed, and the id that it stands for."""
-        # On a CPU, XLA runs two maxima much faster than one argmax.
-        size = probabilities.shape[-1]
-        is_best = probabilities >= tf.reduce_max(probabilities, -1, keepdims=True)
-        from_end = tf.where(is_best, tf.range(size - 1, -1, -1, tf.float32), 0.0)
-        tokens = size - 1 - tf.cast(tf.reduce_max(from_end, -1), tf.int32)
-        return embed(tokens), tokens

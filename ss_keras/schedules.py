@@ -5,10 +5,9 @@ the run, from 0 to 1), `"batches"` or `"tokens"` (target tokens).
 """
 
 import math
-from typing import Any, Self
+from typing import Any
 
-import keras
-
+from ss_keras.configurable import Configurable, register
 from ss_keras.errors import InputError, check_choice, check_number
 
 __all__ = [
@@ -22,10 +21,9 @@ __all__ = [
 ]
 
 UNITS = ("run", "batches", "tokens")
-_register = keras.saving.register_keras_serializable("ss_keras")
 
 
-class Schedule:
+class Schedule(Configurable):
     """The base class. A subclass sets `unit`, and defines `__call__` and `get_config`."""
 
     unit: str = "run"
@@ -33,19 +31,8 @@ class Schedule:
     def __call__(self, progress: float) -> float:
         raise NotImplementedError
 
-    def get_config(self) -> dict[str, Any]:
-        return {}
 
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Self:
-        return cls(**config)
-
-    def __repr__(self) -> str:
-        arguments = ", ".join(f"{name}={value!r}" for name, value in self.get_config().items())
-        return f"{type(self).__name__}({arguments})"
-
-
-@_register
+@register
 class Constant(Schedule):
     """The same ε throughout. `Constant(1.0)` is teacher forcing."""
 
@@ -108,7 +95,7 @@ class _Decay(Schedule):
         return {"floor": self.floor, "start": self.start, "length": self.length, "unit": self.unit}
 
 
-@_register
+@register
 class Linear(_Decay):
     """ε falls in a straight line.
 
@@ -120,7 +107,7 @@ class Linear(_Decay):
         return 1 - (1 - self.floor) * done
 
 
-@_register
+@register
 class Exponential(_Decay):
     """ε falls by a constant factor: fast at first, then slowly."""
 
@@ -128,7 +115,7 @@ class Exponential(_Decay):
         return self.floor**done
 
 
-@_register
+@register
 class InverseSigmoid(_Decay):
     """ε falls along an S: slowly at first, fast in the middle, and slowly at the end."""
 
@@ -142,7 +129,7 @@ def _falling_sigmoid(x: float) -> float:
     return 0.5 - 0.5 * math.tanh(x / 2)
 
 
-@_register
+@register
 class _Paddle(Schedule):
     unit = "tokens"
 
@@ -168,7 +155,7 @@ class _Paddle(Schedule):
         return {"schedule_type": self.schedule_type, "a": self.a, "b": self.b}
 
 
-@_register
+@register
 class _Paper(Schedule):
     unit = "batches"
 

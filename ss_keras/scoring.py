@@ -1,7 +1,7 @@
 """BLEU and chrF by sacreBLEU, and the error rates of spelling-to-phoneme work."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
@@ -83,8 +83,9 @@ def score(
     chrf = CHRF(lowercase=lowercase)
     bleu_score = bleu.corpus_score(translations, streams)
     chrf_score = chrf.corpus_score(translations, streams)
-    word_error_rate, symbol_error_rate = _error_rates(
-        translations, rows, by_character=fitting_tokenizer != "13a", lowercase=lowercase
+    errors = _errors(translations, rows, fitting_tokenizer != "13a", lowercase)
+    word_error_rate, symbol_error_rate = (
+        _rate([sum(column) for column in zip(*errors[name], strict=True)]) for name in errors
     )
     return Scores(
         bleu=float(bleu_score.score),
@@ -95,6 +96,18 @@ def score(
         bleu_signature=str(bleu.get_signature()),
         chrf_signature=str(chrf.get_signature()),
     )
+
+
+def row_statistics(
+    translations: Sequence[str], rows: list[list[str]], metric: str
+) -> tuple[list[list[int]], Callable[[list], float]]:
+    """The counts of each row, and the formula that turns their sums into `score`'s `metric`."""
+    tokenizer = _choose_tokenizer(rows)
+    if metric not in ("bleu", "chrf"):
+        return _errors(translations, rows, tokenizer != "13a", lowercase=False)[metric], _rate
+    scorer = BLEU(tokenize=tokenizer, force=True) if metric == "bleu" else CHRF()
+    counts = scorer._extract_corpus_statistics(translations, list(zip_longest(*rows)))
+    return counts, lambda totals: scorer._compute_score_from_stats(totals).score
 
 
 def _list(values: Any, name: str) -> list[Any]:
@@ -142,21 +155,26 @@ def _choose_tokenizer(rows: list[list[str]]) -> str:
     return "zh" if han > 10 * unspaced else "char"
 
 
-def _error_rates(
-    translations: list[str], rows: list[list[str]], *, by_character: bool, lowercase: bool
-) -> tuple[float, float]:
+def _rate(totals: list) -> float:
+    return 100 * totals[0] / max(totals[1], 1)
+
+
+def _errors(
+    translations: Sequence[str], rows: list[list[str]], by_character: bool, lowercase: bool
+) -> dict[str, list[list[int]]]:
+    """For each rate and each row: the errors, and what they are a share of."""
+
     def symbols(text: str) -> Sequence[str]:
         words = (text.lower() if lowercase else text).split()
         return "".join(words) if by_character else words
 
-    wrong_rows = edits = length = 0
+    wrong_rows, edits = [], []
     for translation, row in zip(translations, rows, strict=True):
         found = symbols(translation)
         # Of equally near references the longest counts, so that their order does not matter.
         distance, negative_length = min(
             (Levenshtein.distance(found, wanted), -len(wanted)) for wanted in map(symbols, row)
         )
-        wrong_rows += distance > 0
-        edits += distance
-        length -= negative_length
-    return 100 * wrong_rows / len(rows), 100 * edits / max(length, 1)
+        wrong_rows.append([int(distance > 0), 1])
+        edits.append([distance, -negative_length])
+    return {"word_error_rate": wrong_rows, "symbol_error_rate": edits}

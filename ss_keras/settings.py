@@ -2,11 +2,13 @@
 
 import dataclasses
 import difflib
+import shlex
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ss_keras.architecture import PRESETS, Architecture
+from ss_keras.architecture import MAX_SAMPLES, PRESETS, Architecture
 from ss_keras.corpus import Corpus
 from ss_keras.errors import InputError, check_choice, check_number
 
@@ -14,7 +16,15 @@ from ss_keras.errors import InputError, check_choice, check_number
 MONITORS = {"bleu": 1, "chrf": 1, "word_error_rate": -1, "symbol_error_rate": -1}
 PRECISIONS = {"float32": "float32", "bfloat16": "mixed_bfloat16", "float16": "mixed_float16"}
 SCHEDULES = ("none", "constant", "linear", "exponential", "inverse_sigmoid")
+FEEDS = ("argmax", "sample", "mixture", "random", "word_dropout")
+SENTENCE_SCORES = ("overlap", "edit_distance")
 DEFAULT_EPOCHS = 12
+DEFAULT_RECIPES: dict[str, dict[str, Any]] = {
+    "teacher forcing": {"schedule": "none"},
+    "scheduled sampling": {},
+    "control of the last phase": {"schedule": "none", "sentence_steps": 300, "sentence_weight": 0},
+    "last phase": {"schedule": "none", "sentence_steps": 300},
+}
 _MOST_HELD_OUT = 1000
 
 
@@ -38,9 +48,9 @@ class Pairs:
     header: bool | None = _option("Data", "Whether row one is a header. By default, recognised.")
     encoding: str = _option("Data", "The files' text encoding.", "utf-8")
 
-    def read(self, prefix: str = "") -> Corpus:
+    def read(self, prefix: str = "", paths: tuple | None = None) -> Corpus:
         names = [prefix + name for name in ("source", "target", "pairs")]
-        source, target, pairs = (getattr(self, name) for name in names)
+        source, target, pairs = paths or (getattr(self, name) for name in names)
         if source and target and not pairs:
             is_table_option = self.source_column or self.target_column or self.header is not None
             if is_table_option and not (self.pairs or getattr(self, "valid_pairs", None)):
@@ -82,6 +92,19 @@ class Settings(Pairs):
     decay_start: float | None = _option("Sampling", "The share of the run before ε falls.")
     decay_a: float | None = _option("Sampling", "PaddlePaddle's a, in place of those two.")
     decay_b: float | None = _option("Sampling", "PaddlePaddle's b, in target tokens.")
+    feed: str | None = _option("Sampling", f"What a flag feeds: {', '.join(FEEDS)}.")
+    feed_temperature: float | None = _option("Sampling", "Of sample or mixture. By default 1.")
+    min_confidence: float | None = _option("Sampling", "Feed only where the model is this sure.")
+    position_decay: float | None = _option("Sampling", "Flag position t by 1 - this^t as often.")
+
+    sentence_steps: int | None = _option(
+        "Last phase", "Batches of whole samples, after the epochs."
+    )
+    sentence_weight: float | None = _option("Last phase", "By default 30. 0 is the control.")
+    sentence_samples: int | None = _option("Last phase", "For each source. By default 4.")
+    sentence_temperature: float | None = _option("Last phase", "Of the samples. By default 1.")
+    sentence_score: str | None = _option("Last phase", "overlap (the default) or edit_distance.")
+    sentence_learning_rate: float | None = _option("Last phase", "By default a tenth of the peak.")
 
     init_from: Path | None = _option("Model", "Fine-tune this run folder or .keras file.")
     preset: str | None = _option("Model", f"{' or '.join(PRESETS)}.")
@@ -112,32 +135,36 @@ class Settings(Pairs):
     xla: bool = _option("Optimizer", "Compile the training step.", True)
 
     def __post_init__(self) -> None:
-        for name in ("schedule", "monitor", "precision", "preset", "cell_type", "attention"):
-            if value := getattr(self, name):
+        for name in (*_CHOICES, "preset", "cell_type", "attention"):
+            if isinstance(value := getattr(self, name), str):
                 object.__setattr__(self, name, value.lower().replace("-", "_"))
         object.__setattr__(self, "precision", self.precision.removeprefix("mixed_"))
         object.__setattr__(self, "placeholder", list(self.placeholder or ()) or None)
-        choices: dict[str, Any] = {
-            "schedule": SCHEDULES,
-            "monitor": MONITORS,
-            "precision": PRECISIONS,
-        }
-        for name, value in self.given(*choices).items():
-            check_choice(flag(name), value, choices[name])
+        object.__setattr__(self, "init_from", self.init_from and Path(self.init_from))
+        for name, value in self.given(*_CHOICES).items():
+            check_choice(flag(name), value, _CHOICES[name])
         for name, value in self.given(*_RANGES).items():
             check_number(flag(name), value, **_RANGES[name])
-        for names in (("epochs", "steps", "minutes"), ("batch_tokens", "batch_size")):
+        for names in _ALTERNATIVES:
             if len(given := self.given(*names)) > 1:
                 raise InputError(f"Give only one of {' and '.join(map(flag, given))}.")
         if self.init_from and (fixed := self.given(*SHAPE, *VOCABULARY)):
             raise InputError(f"{flag(next(iter(fixed)))} is fixed by the model in --init-from.")
         Architecture.create(**self.given(*SHAPE, *ADJUSTABLE))
         self._check_schedule()
+        if self.feed_temperature and self.feed not in ("sample", "mixture"):
+            raise InputError("--feed-temperature is for --feed sample or mixture.")
+        if self.sentence_steps is None and (idle := self.given(*LAST_PHASE)):
+            raise InputError(
+                f"{flag(next(iter(idle)))} is for a last phase: give --sentence-steps."
+            )
+        for name in () if self.sentence_steps else LAST_PHASE:
+            object.__setattr__(self, name, None)
 
     def _check_schedule(self) -> None:
         own, paddle = self.given("floor", "decay_start"), self.given("decay_a", "decay_b")
-        if self.schedule == "none" and (own or paddle):
-            raise InputError(f"--schedule none takes no {flag(next(iter(own | paddle)))}.")
+        if self.schedule == "none" and (idle := self.given(*SAMPLING[1:])):
+            raise InputError(f"--schedule none takes no {flag(next(iter(idle)))}.")
         if own and paddle:
             raise InputError("Give --floor and --decay-start, or --decay-a and --decay-b.")
         if self.schedule == "constant":
@@ -174,15 +201,79 @@ VOCABULARY = (
 )
 ADJUSTABLE = ("dropout", "label_smoothing", "max_length")
 
+SAMPLING, LAST_PHASE, DATA = (
+    tuple(field.name for field in dataclasses.fields(Settings) if field.metadata["group"] == group)
+    for group in ("Sampling", "Last phase", "Data")
+)
+
+_ALTERNATIVES = (("epochs", "steps", "minutes"), ("batch_tokens", "batch_size"))
+_CHOICES: dict[str, Any] = {
+    "schedule": SCHEDULES,
+    "monitor": MONITORS,
+    "precision": PRECISIONS,
+    "feed": FEEDS,
+    "sentence_score": SENTENCE_SCORES,
+}
 _COUNTS = ("epochs", "steps", "validate_every", "patience", "batch_tokens", "batch_size")
 _RANGES: dict[str, dict[str, Any]] = {
     **{name: {"low": 1, "whole": True} for name in (*_COUNTS, "micro_batches")},
-    **{name: {"above": 0} for name in ("minutes", "learning_rate")},
-    **{name: {"low": 0, "below": 1} for name in ("decay_start", "averaging")},
+    **{name: {"above": 0} for name in ("minutes", "learning_rate", "sentence_learning_rate")},
+    **{name: {"low": 0, "below": 1} for name in ("decay_start", "averaging", "position_decay")},
+    **{name: {"low": 0.01} for name in ("feed_temperature", "sentence_temperature")},
+    **{name: {"low": 0, "high": 1} for name in ("floor", "min_confidence")},
+    **{name: {"low": 0} for name in ("checkpoint_minutes", "sentence_weight")},
+    "sentence_steps": {"low": 0, "whole": True},
+    "sentence_samples": {"low": 2, "high": MAX_SAMPLES, "whole": True},
     "seed": {"low": 0, "high": 2**31 - 1, "whole": True},
-    "floor": {"low": 0, "high": 1},
-    "checkpoint_minutes": {"low": 0},
 }
+
+
+def as_flags(settings: Settings) -> str:
+    """The options that give these settings, apart from the data and the folder, for a shell."""
+    words = []
+    for field in dataclasses.fields(settings):
+        value = getattr(settings, field.name)
+        if field.name in (*DATA, "output") or value == field.default:
+            continue
+        if isinstance(value, bool):
+            words.append(flag(field.name if value else f"no_{field.name}"))
+            continue
+        for item in value if isinstance(value, list) else [value]:
+            words += [flag(field.name), str(item).removesuffix(".0" * isinstance(item, float))]
+    return shlex.join(words)
+
+
+def recipe_settings(
+    recipes: Mapping[str, Mapping[str, Any]], shared: Mapping[str, Any]
+) -> dict[str, Settings]:
+    """The settings of each recipe in a comparison. A recipe's own win over the `shared` ones."""
+    if not isinstance(recipes, Mapping) or len(recipes) < 2:
+        raise InputError("A comparison takes two recipes or more, each with a name of its own.")
+    known = [f.name for f in dataclasses.fields(Settings) if f.name not in (*DATA, "output")]
+    chosen = {}
+    for name, own in recipes.items():
+        try:
+            if not isinstance(name, str) or not name.strip() or not name.isprintable():
+                raise InputError("its name must be one line of text.")
+            if not isinstance(own, Mapping):
+                raise InputError("it must be a dict, such as {'schedule': 'none'}.")
+            for key in {**shared, **own}.keys() - known:
+                raise InputError(f"{key!r} is not a setting of a recipe.{_hint(key, known)}")
+            if "monitor" in own:
+                raise InputError("all recipes are judged by one monitor, so set it for all.")
+            # A recipe's own length or batch size takes the place of one in another unit.
+            replaced = [key for group in _ALTERNATIVES if own.keys() & group for key in group]
+            if own.get("schedule") == "none":
+                replaced += SAMPLING
+            kept = {key: value for key, value in shared.items() if key not in replaced}
+            chosen[name] = Settings(**{**kept, **own})
+        except InputError as error:
+            raise InputError(f"In the recipe {name!r}, {error}") from None
+    return chosen
+
+
+def _hint(name: str, known: list[str]) -> str:
+    return "".join(f" Did you mean {n!r}?" for n in difflib.get_close_matches(str(name), known, 1))
 
 
 def read_toml(path: Path, known: list[str]) -> dict[str, Any]:
@@ -199,13 +290,10 @@ def read_toml(path: Path, known: list[str]) -> dict[str, Any]:
         if isinstance(value, dict):
             raise InputError(f"{path} has a section [{key}]. Put each setting at the top level.")
         if name not in known:
-            hint = "".join(
-                f" Did you mean {n!r}?" for n in difflib.get_close_matches(name, known, 1)
-            )
-            raise InputError(f"{path} has an unknown setting {key!r}.{hint}")
+            raise InputError(f"{path} has an unknown setting {key!r}.{_hint(name, known)}")
         if name in values:
             raise InputError(f"{path} sets {name!r} twice.")
-        if name == "placeholder":
+        if name in ("placeholder", "recipe"):
             values[name] = [str(x) for x in (value if isinstance(value, list) else [value])]
         elif isinstance(value, list):
             raise InputError(f"{path}: {key!r} takes one value, not a list.")

@@ -43,6 +43,7 @@ def _with_rules(model: bytes) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         rules = Path(folder, "rules.tsv")
         rules.write_text("212B\tC5\n")  # the ångström sign to Å, which NFC has done already
+        sentencepiece.set_min_log_level(2)
         compiled = sentencepiece.SentencePieceNormalizer(rule_tsv=str(rules))
     spec = ModelProto.FromString(compiled.serialized_model_proto()).normalizer_spec
     proto.normalizer_spec.precompiled_charsmap = spec.precompiled_charsmap

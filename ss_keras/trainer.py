@@ -8,11 +8,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ss_keras import distribute, randomness
+from ss_keras import distribute, feeding, randomness
 from ss_keras.errors import InputError, check_number
+from ss_keras.loss import Decoded, Totals
 from ss_keras.network import Network
 from ss_keras.optimizer import default_optimizer
 from ss_keras.run_length import RunLength
+from ss_keras.sentence_loss import SentenceLoss
 from ss_keras.tokenizer import PADDING_ID
 
 
@@ -21,6 +23,8 @@ class Trainer(Network):
 
     _run_length: RunLength | None = None
     _batches_to_skip = 0
+    _sentence_loss: SentenceLoss | None = None
+    _score_trackers: tuple[keras.metrics.Mean, ...] = ()
     train_function: Any
     test_function: Any
 
@@ -29,6 +33,7 @@ class Trainer(Network):
         optimizer: Any = None,
         loss: Any = None,
         *,
+        feed: feeding.Feed | None = None,
         jit_compile: bool | str = "auto",
         micro_batches: int = 1,
         **kwargs: Any,
@@ -39,24 +44,36 @@ class Trainer(Network):
             optimizer: By default, the preset's recipe.
             loss: By default, cross-entropy with the model's label smoothing. Your own takes
                 `(targets, logits)` and gives a loss for each token. Either is averaged over the
-                batch's real tokens.
+                batch's real tokens. A `SentenceLoss` makes `fit` the sentence-level last phase.
+            feed: What a flag feeds, from `ss_keras.feeding`. By default, the argmax.
             jit_compile: XLA is on unless this is False, on a CPU and under a strategy too.
             micro_batches: Accumulates each batch's gradient over this many parts, to save memory.
             **kwargs: `metrics`, `weighted_metrics`, `steps_per_execution` and the rest.
         """
         check_number("micro_batches", micro_batches, 1, whole=True)
-        self._token_loss = _per_token(loss)
+        last_phase = isinstance(loss, SentenceLoss)
+        self._token_loss = None if last_phase else _per_token(loss)
+        self._sentence_loss = loss if last_phase else None
+        self.decoder.feed = feeding.checked(feed)
         self._micro_batches = micro_batches
         if jit_compile == "auto":
             jit_compile = not kwargs.get("run_eagerly")
         with self.distribute_strategy.scope():
-            optimizer = default_optimizer(self.architecture) if optimizer is None else optimizer
+            if optimizer is None:
+                optimizer = default_optimizer(self.architecture, last_phase)
+            trackers = [keras.metrics.Mean("sentence_score")] if last_phase and loss.weight else []
+            # Past Keras's tracking, which would keep the metric after another `compile`.
+            object.__setattr__(self, "_score_trackers", tuple(trackers))
             super().compile(optimizer, loss, jit_compile=jit_compile, **kwargs)
             if not self.optimizer.built:
                 self.optimizer.build(self.trainable_variables)
         # Keras clips each replica's gradient and then sums. `train_step` sums first.
         inner: Any = getattr(self.optimizer, "inner_optimizer", self.optimizer)
         inner._all_reduce_sum_gradients = list
+
+    @property
+    def metrics(self) -> list[keras.metrics.Metric]:
+        return [*super().metrics, *self._score_trackers]
 
     @property
     def jit_compile(self) -> bool:
@@ -69,7 +86,8 @@ class Trainer(Network):
 
     def get_compile_config(self) -> dict[str, Any] | None:
         config = super().get_compile_config()
-        return config and {**config, "micro_batches": self._micro_batches}
+        feed = keras.saving.serialize_keras_object(self.decoder.feed)
+        return config and {**config, "feed": feed, "micro_batches": self._micro_batches}
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         self.compile(**keras.saving.deserialize_keras_object(config))
@@ -117,60 +135,71 @@ class Trainer(Network):
 
     def _loss_sum(
         self, x: dict, y: tf.Tensor, weights: tf.Tensor, key: tf.Tensor | None, defer: bool = False
-    ) -> tuple[tf.Tensor, tf.Tensor | tuple]:
-        """The weighted sum of the tokens' losses, and the logits if a metric wants them."""
-        decoded = self._decode(x, key, defer)
-        if self._token_loss is None:
-            losses = self._cross_entropy(decoded, y)
+    ) -> tuple[Totals, tf.Tensor | tuple]:
+        """The batch's sums, and the logits if a metric wants them."""
+        if key is not None and self._sentence_loss and self._sentence_loss.weight:
+            totals, decoded = self._sentence_loss._totals(self, x, y, weights, key)
         else:
-            losses = self._token_loss(y, self._logits(decoded))
-            if losses.shape.rank != 2:
-                raise InputError(f"`loss` must give [batch, time]. Received: {losses.shape}")
-        logits = () if self._compile_metrics is None else self._logits(decoded)
-        return tf.reduce_sum(losses * weights), logits
+            decoded = self._decode(x, key, defer)
+            loss = tf.reduce_sum(self._token_losses(decoded, y) * weights)
+            totals = Totals(loss, tf.cast(tf.reduce_sum(decoded.declined), tf.float32))
+        return totals, () if self._compile_metrics is None else self._logits(decoded)
+
+    def _token_losses(self, decoded: Decoded, y: tf.Tensor) -> tf.Tensor:
+        if self._token_loss is None:
+            return self._cross_entropy(decoded, y)
+        losses = self._token_loss(y, self._logits(decoded))
+        if losses.shape.rank != 2:
+            raise InputError(f"`loss` must give [batch, time]. Received: {losses.shape}")
+        return losses
 
     def _gradients(
         self, x: dict, y: tf.Tensor, weights: tf.Tensor, key: tf.Tensor, scale: tf.Tensor
-    ) -> tuple[tf.Tensor, list[tf.Tensor], tf.Tensor | tuple]:
+    ) -> tuple[Totals, list[tf.Tensor], tf.Tensor | tuple]:
         """The forward pass and its gradient: the one function that XLA compiles for each shape."""
         with tf.GradientTape() as tape:
-            loss, logits = self._loss_sum(x, y, weights, key, defer=True)
-            scaled = loss * scale
+            totals, logits = self._loss_sum(x, y, weights, key, defer=True)
+            scaled = totals.loss * scale
         gradients = tape.gradient(scaled, self.trainable_weights)
-        return loss, [tf.convert_to_tensor(gradient) for gradient in gradients], logits
+        return totals, [tf.convert_to_tensor(gradient) for gradient in gradients], logits
 
     def _apply(self, gradients: list[tf.Tensor]) -> None:
         self.optimizer.apply(gradients, self.trainable_weights)
 
     def train_step(self, data: tuple) -> dict[str, tf.Tensor]:
         x, y, weights = _unpack(data)
+        if self._sentence_loss:
+            x = {**x, "flags": tf.zeros_like(y)}
         x, key = self._draw(x, training=True)
         replicas = tf.distribute.get_replica_context()
         num_tokens = replicas.all_reduce("SUM", tf.reduce_sum(weights))
         scale = self.optimizer.scale_loss(tf.math.divide_no_nan(1.0, num_tokens))
 
         def run(index: tf.Tensor | int, x: dict, y: tf.Tensor, weights: tf.Tensor) -> list:
-            loss, gradients, logits = self._compiled_gradients(
+            totals, gradients, logits = self._compiled_gradients(
                 x, y, weights, randomness.fold(key, index), scale
             )
-            self._update_metrics(loss, y, logits, weights)
-            return gradients
+            self._update_metrics(totals.loss, y, logits, weights)
+            for tracker in self._score_trackers:
+                mean = tf.math.divide_no_nan(totals.score, totals.sources)
+                tracker.update_state(mean, totals.sources)
+            return [*gradients, totals.declined]
 
         if self._micro_batches == 1:
-            gradients = run(0, x, y, weights)
+            *gradients, declined = run(0, x, y, weights)
         else:
-            gradients = _accumulate(
-                run, (x, y, weights), self._micro_batches, self.trainable_weights
-            )
+            shapes = [*(weight.shape for weight in self.trainable_weights), ()]
+            *gradients, declined = _accumulate(run, (x, y, weights), self._micro_batches, shapes)
+        self.sampling_flags._withdraw(declined)
         self._compiled_apply(replicas.all_reduce("SUM", gradients))
         return self.get_metrics_result()
 
     def test_step(self, data: tuple) -> dict[str, tf.Tensor]:
         x, y, weights = _unpack(data)
         x, _ = self._draw({**x, "flags": None}, training=False)
-        loss, logits = self._loss_sum(x, y, weights, key=None)
-        self._update_metrics(loss, y, logits, weights)
-        return self.get_metrics_result()
+        totals, logits = self._loss_sum(x, y, weights, key=None)
+        self._update_metrics(totals.loss, y, logits, weights)
+        return {k: v for k, v in self.get_metrics_result().items() if k != "sentence_score"}
 
     def _update_metrics(self, loss: tf.Tensor, y: tf.Tensor, logits: Any, weights: Any) -> None:
         num_tokens = tf.reduce_sum(weights)
@@ -224,7 +253,8 @@ class Trainer(Network):
             )
             if self._distribute_strategy is None:
                 return logs
-            return {**strategy.experimental_local_results(logs)[0], **self.get_metrics_result()}
+            logs, overall = strategy.experimental_local_results(logs)[0], self.get_metrics_result()
+            return {name: overall.get(name, value) for name, value in logs.items()}
 
         one_batch = self._function(on_replicas)
 
@@ -267,7 +297,7 @@ def _per_token(loss: Any) -> Callable[[tf.Tensor, tf.Tensor], tf.Tensor] | None:
     return loss.call if isinstance(loss, keras.losses.Loss) else loss
 
 
-def _accumulate(run: Callable, batch: Any, parts: int, variables: list) -> list[tf.Tensor]:
+def _accumulate(run: Callable, batch: Any, parts: int, shapes: list) -> list[tf.Tensor]:
     """Sums `run(index, *part)` over equal parts of the batch, one after the other."""
     rows = tf.shape(batch[1])[0]
     size = (rows + parts - 1) // parts
@@ -278,5 +308,5 @@ def _accumulate(run: Callable, batch: Any, parts: int, variables: list) -> list[
         gradients = zip(totals, run(index, *part), strict=True)
         return index + 1, [total + tf.reshape(more, total.shape) for total, more in gradients]
 
-    zeros = [tf.zeros(variable.shape) for variable in variables]
+    zeros = [tf.zeros(shape) for shape in shapes]
     return tf.while_loop(lambda i, _: i < parts, body, (0, zeros), parallel_iterations=1)[1]

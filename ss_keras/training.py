@@ -2,22 +2,21 @@
 
 import contextlib
 import logging
+import shutil
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
-from ss_keras import checkpoint, distribute, run_folder, schedules, storage
-from ss_keras.architecture import DROPOUTS
-from ss_keras.callbacks import ScheduledSampling, default_schedule
+from ss_keras import checkpoint, distribute, recipes, run_folder, storage
+from ss_keras.callbacks import ScheduledSampling
 from ss_keras.corpus import Corpus
 from ss_keras.model import Seq2Seq
-from ss_keras.optimizer import default_optimizer
 from ss_keras.progress import ProgressBar
 from ss_keras.recording import Recorder
 from ss_keras.run_length import RunLength
-from ss_keras.settings import ADJUSTABLE, DEFAULT_EPOCHS, PRECISIONS, SHAPE, VOCABULARY, Settings
+from ss_keras.settings import DEFAULT_EPOCHS, Settings
 
 # A run that is measured in steps or minutes never gets this far.
 _ENDLESS_EPOCHS = 10**9
@@ -25,15 +24,33 @@ _ENDLESS_EPOCHS = 10**9
 _log = logging.getLogger("ss_keras")
 
 
-def train(
-    settings: Settings, folder: Path, data: tuple[Corpus, Corpus], began: float
-) -> dict[str, Any]:
-    """Starts or resumes the run, and returns the metrics of its best model.
+class Trained(NamedTuple):
+    model: Seq2Seq  # as the last step left it
+    best: dict[str, Any]  # the metrics of the model in the folder
 
-    `began` is when the clock of `settings.minutes` started, by `time.monotonic`.
+
+class Paused(Exception):
+    """The run has reached `pause_after`, and is saved there."""
+
+
+def train(
+    settings: Settings,
+    folder: Path,
+    data: tuple[Corpus, Corpus],
+    began: float,
+    pause_after: float = 1.0,
+) -> Trained:
+    """Starts or resumes the run.
+
+    Args:
+        settings: What to train.
+        folder: The run folder.
+        data: The training and the validation pairs.
+        began: When the clock of `settings.minutes` started, by `time.monotonic`.
+        pause_after: Raises `Paused` once more than this share of the epochs is done.
     """
     corpus, valid = data
-    schedule = make_schedule(settings)
+    sampling = ScheduledSampling(recipes.schedule(settings), **settings.given("position_decay"))
     manifest = run_folder.describe(settings, corpus, valid)
     run_folder.check_is_free(folder)
     with contextlib.ExitStack() as stack:
@@ -47,69 +64,62 @@ def train(
             if resumes:
                 model = storage.load_model(folder / checkpoint.FILE_NAME)
             else:
-                model = _new_model(settings, corpus)
-            _compile(model, settings)
+                model = recipes.new_model(settings, corpus)
+            recipes.compile_model(model, settings)
         dataset = model.make_dataset(corpus, **settings.given("batch_tokens", "batch_size"))
         if is_chief:
             run_folder.write_manifest(folder, manifest)
         size = sum(weight.numpy().size for weight in model.trainable_weights)
         _log.info(f"{size:,} parameters, and {len(dataset):,} batches in an epoch.")
         _log.info(model._describe_run())
+
+        def fit(epochs: int, recorder: Recorder, *callbacks: keras.callbacks.Callback) -> None:
+            bar = [ProgressBar()] if is_chief else []
+            model.fit(dataset, epochs=epochs, callbacks=[*callbacks, recorder, *bar], verbose=0)
+            if settings.patience and recorder.wait >= settings.patience:
+                _log.info(
+                    f"Stopped early: {recorder.wait} scores brought no better {settings.monitor}."
+                )
+
         length = RunLength(settings.steps, settings.minutes)
         length.seconds_before = time.monotonic() - began
-        recorder = Recorder(valid, folder, settings)
-        callbacks: list[keras.callbacks.Callback] = [
-            length,
-            ScheduledSampling(schedule),
-            recorder,
-            checkpoint.Checkpoint(folder, settings.checkpoint_minutes),
-            *([ProgressBar()] if is_chief else []),
-        ]
+        recorder = Recorder(valid, folder, settings, _rows_of_last_phase(folder))
+        saving = _PausingCheckpoint(folder, settings.checkpoint_minutes, pause_after)
+        if settings.sentence_steps:
+            saving._subject = "The first phase"
         by_epochs = not (settings.steps or settings.minutes)
         epochs = (settings.epochs or DEFAULT_EPOCHS) if by_epochs else _ENDLESS_EPOCHS
-        model.fit(dataset, epochs=epochs, callbacks=callbacks, verbose=0)
-        if settings.patience and recorder.wait >= settings.patience:
-            _log.info(
-                f"Stopped early: {recorder.wait} scores brought no better {settings.monitor}."
-            )
-        return recorder.best_row()
+        fit(epochs, recorder, length, sampling, saving)
+
+        if settings.sentence_steps:
+            _log.info(f"The last phase: {settings.sentence_steps:,} steps on sampled sentences.")
+            with strategy.scope():
+                recipes.compile_model(model, settings, last_phase=True)
+            phase_folder = run_folder.last_phase(folder, length.step)
+            for outdated in folder.glob(run_folder.LAST_PHASE.format("*")) if is_chief else ():
+                if outdated != phase_folder:
+                    shutil.rmtree(outdated)
+            phase = RunLength(settings.sentence_steps, settings.minutes)
+            phase.seconds_before = max(length.seconds, time.monotonic() - began)
+            recorder = Recorder(valid, folder, settings, recorder.rows, after_step=length.step)
+            saving = checkpoint.Checkpoint(phase_folder, settings.checkpoint_minutes)
+            fit(_ENDLESS_EPOCHS, recorder, phase, saving)
+        return Trained(model, recorder.best_row())
 
 
-def make_schedule(settings: Settings) -> schedules.Schedule:
-    kind = settings.schedule
-    if kind == "none":
-        return schedules.Constant(1.0)
-    if settings.decay_a is not None:
-        return schedules.from_paddle(kind or "linear", settings.decay_a, settings.decay_b or 0)
-    config = (schedules.Linear() if kind else default_schedule()).get_config()
-    floor = config["floor"] if settings.floor is None else settings.floor
-    start = config["start"] if settings.decay_start is None else settings.decay_start
-    if kind == "constant":
-        return schedules.Constant(floor)
-    curves = {"exponential": schedules.Exponential, "inverse_sigmoid": schedules.InverseSigmoid}
-    return curves.get(kind or "", schedules.Linear)(floor, start=start)
+def _rows_of_last_phase(folder: Path) -> list[dict[str, Any]]:
+    """If a last phase has followed the checkpoint, it holds the later record of the run."""
+    state = checkpoint.read_state(folder)
+    state = state and checkpoint.read_state(run_folder.last_phase(folder, state["step"]))
+    return state["callbacks"]["Recorder_0"]["own"]["rows"] if state else []
 
 
-def _new_model(settings: Settings, corpus: Corpus) -> Seq2Seq:
-    options = settings.given("seed", *SHAPE, *ADJUSTABLE, *VOCABULARY)
-    options["dtype"] = PRECISIONS[settings.precision]
-    if not settings.init_from:
-        return Seq2Seq.from_corpus(corpus, placeholders=options.pop("placeholder", ()), **options)
-    if "dropout" in options:
-        options |= dict.fromkeys(DROPOUTS, options.pop("dropout"))
-    model = storage.load_model(run_folder.model_path(settings.init_from), **options)
-    # Schedules over batches and tokens start again.
-    counts = model.sampling_flags._counts
-    counts.assign(keras.ops.zeros(counts.shape, counts.dtype))
-    return model
+class _PausingCheckpoint(checkpoint.Checkpoint):
+    def __init__(self, folder: Path, every_minutes: float, pause_after: float) -> None:
+        super().__init__(folder, every_minutes)
+        self._pause_after = pause_after
 
-
-def _compile(model: Seq2Seq, settings: Settings) -> None:
-    changes = settings.given("learning_rate")
-    if settings.averaging:
-        changes |= {"use_ema": True, "ema_momentum": settings.averaging}
-    model.compile(
-        default_optimizer(model.architecture, **changes),
-        jit_compile=settings.xla,
-        micro_batches=settings.micro_batches,
-    )
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if self._run.share() > self._pause_after:
+            self._save()
+            raise Paused

@@ -206,9 +206,9 @@ def plain_gradients(model):
 def test_the_training_step_has_the_loss_and_gradients_of_a_plain_eager_tape(variant, jit_compile):
     # Twins draw the same dropout masks for their first batch.
     model, twin = make(variant, dropout=0.2), make(variant, dropout=0.2)
-    loss, gradients = fast_gradients(model, jit_compile)
+    totals, gradients = fast_gradients(model, jit_compile)
     expected_loss, expected = plain_gradients(twin)
-    assert_close(loss, expected_loss)
+    assert_close(totals.loss, expected_loss)
     for weight, actual, wanted in zip(model.trainable_weights, gradients, expected, strict=True):
         assert np.any(wanted), weight.path
         assert_close(actual, wanted, err_msg=weight.path)

@@ -1,0 +1,83 @@
+"""Builds the objects that a run's settings name."""
+
+from typing import Any
+
+import keras
+
+from ss_keras import feeding, run_folder, schedules, storage
+from ss_keras.architecture import DROPOUTS
+from ss_keras.callbacks import default_schedule
+from ss_keras.corpus import Corpus
+from ss_keras.model import Seq2Seq
+from ss_keras.optimizer import default_optimizer
+from ss_keras.sentence_loss import SentenceLoss
+from ss_keras.settings import ADJUSTABLE, PRECISIONS, SHAPE, VOCABULARY, Settings
+
+_FEEDS: dict[str, Any] = {
+    "argmax": feeding.Argmax,
+    "sample": feeding.Sample,
+    "mixture": feeding.Mixture,
+    "random": feeding.RandomToken,
+    "word_dropout": feeding.WordDropout,
+}
+
+
+def schedule(settings: Settings) -> schedules.Schedule:
+    kind = settings.schedule
+    if kind == "none":
+        return schedules.Constant(1.0)
+    if settings.decay_a is not None:
+        return schedules.from_paddle(kind or "linear", settings.decay_a, settings.decay_b or 0)
+    config = (schedules.Linear() if kind else default_schedule()).get_config()
+    floor = config["floor"] if settings.floor is None else settings.floor
+    start = config["start"] if settings.decay_start is None else settings.decay_start
+    if kind == "constant":
+        return schedules.Constant(floor)
+    curves = {"exponential": schedules.Exponential, "inverse_sigmoid": schedules.InverseSigmoid}
+    return curves.get(kind or "", schedules.Linear)(floor, start=start)
+
+
+def new_model(settings: Settings, corpus: Corpus) -> Seq2Seq:
+    options = settings.given("seed", *SHAPE, *ADJUSTABLE, *VOCABULARY)
+    options["dtype"] = PRECISIONS[settings.precision]
+    if not settings.init_from:
+        return Seq2Seq.from_corpus(corpus, placeholders=options.pop("placeholder", ()), **options)
+    if "dropout" in options:
+        options |= dict.fromkeys(DROPOUTS, options.pop("dropout"))
+    model = storage.load_model(run_folder.model_path(settings.init_from), **options)
+    # Schedules over batches and tokens start again.
+    counts = model.sampling_flags._counts
+    counts.assign(keras.ops.zeros(counts.shape, counts.dtype))
+    return model
+
+
+def compile_model(model: Seq2Seq, settings: Settings, last_phase: bool = False) -> None:
+    rate = settings.sentence_learning_rate if last_phase else None
+    changes: dict[str, Any] = settings.given("learning_rate")
+    if settings.averaging and not last_phase:
+        changes |= {"use_ema": True, "ema_momentum": settings.averaging}
+    optimizer = default_optimizer(model.architecture, last_phase, **changes)
+    if rate:
+        optimizer.learning_rate = rate
+    model.compile(
+        optimizer,
+        _sentence_loss(settings) if last_phase else None,
+        feed=None if last_phase else _feed(settings),
+        jit_compile=settings.xla,
+        micro_batches=settings.micro_batches,
+    )
+
+
+def _feed(settings: Settings) -> feeding.Feed:
+    feed = _FEEDS[settings.feed or "argmax"](*settings.given("feed_temperature").values())
+    return feeding.WhenConfident(settings.min_confidence, feed) if settings.min_confidence else feed
+
+
+def _sentence_loss(settings: Settings) -> SentenceLoss:
+    arguments = {
+        "sentence_weight": "weight",
+        "sentence_samples": "num_samples",
+        "sentence_temperature": "temperature",
+        "sentence_score": "score",
+    }
+    return SentenceLoss(**{arguments[k]: value for k, value in settings.given(*arguments).items()})
