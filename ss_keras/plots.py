@@ -83,7 +83,8 @@ def _lines(groups: Mapping[str, Sequence[Sequence]], x_label: str, y_label: str)
     figure = _figure(9, 3.8)
     axes, handles = figure.subplots(), []
     for index, lines in enumerate(groups.values()):
-        style = {"color": f"C{index}", "linestyle": _DASHES[index % len(_DASHES)], "alpha": 0.8}
+        dashes = _DASHES[index % len(_DASHES)]
+        style: dict[str, Any] = {"color": f"C{index}", "linestyle": dashes, "alpha": 0.8}
         for points in lines:
             (line,) = axes.plot(
                 *zip(*points, strict=True), marker="." * (len(points) < 50), **style
