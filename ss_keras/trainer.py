@@ -167,6 +167,7 @@ class Trainer(Network):
         self.optimizer.apply(gradients, self.trainable_weights)
 
     def train_step(self, data: tuple) -> dict[str, tf.Tensor]:
+        self.make_train_function()  # A user's own loop comes here without `fit`.
         x, y, weights = _unpack(data)
         if self._sentence_loss:
             x = {**x, "flags": tf.zeros_like(y)}

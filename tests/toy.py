@@ -1,10 +1,14 @@
 """A task that a tiny model learns in seconds: German number words to English ones."""
 
+import json
 import random
+from pathlib import Path
 
 import numpy as np
+import pytest
 
 import ss_keras
+from ss_keras import cli, storage
 
 WORDS = {
     "eins": "one",
@@ -40,3 +44,34 @@ def randomize(layer, seed=0, scale=0.5):
     for weight in layer.trainable_weights:
         weight.assign(rng.normal(0, scale, weight.shape))
     return layer
+
+
+TINY = (
+    *("--embedding-dim", "8", "--units", "8", "--max-length", "24", "--batch-size", "8"),
+    *("--source-vocabulary", "symbols", "--target-vocabulary", "symbols", "--no-xla"),
+)
+
+
+def toy_files(folder):
+    """The data options of a run with five batches in an epoch."""
+    for name, pairs in (("train", toy_pairs(40)), ("valid", toy_pairs(8, seed=1))):
+        (folder / f"{name}.tsv").write_text("".join(f"{a}\t{b}\n" for a, b in pairs), "utf-8")
+    return "--pairs", str(folder / "train.tsv"), "--valid-pairs", str(folder / "valid.tsv")
+
+
+def command(*arguments):
+    """Runs `ss-keras` in this process, and returns its exit code."""
+    with pytest.raises(SystemExit) as stop:
+        cli.main(list(map(str, arguments)))
+    return stop.value.code
+
+
+def metrics(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def assert_same_weights(first, second):
+    """Takes models, or the paths of `.keras` files."""
+    models = (storage.load_model(m) if isinstance(m, Path) else m for m in (first, second))
+    for a, b in zip(*(model.trainable_weights for model in models), strict=True):
+        np.testing.assert_allclose(a.numpy(), b.numpy(), atol=1e-5, rtol=0, err_msg=a.path)

@@ -1,0 +1,192 @@
+"""What a flag feeds, and where."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from test_network import FLAGS, INPUT, IS_TOKEN, TARGET, WEIGHTS, X, assert_close, make
+from toy import toy_corpus, toy_model
+
+import ss_keras
+from ss_keras import InputError, feeding
+
+FEEDS = [
+    feeding.Argmax(),
+    feeding.Sample(0.7, top_k=5),
+    feeding.Mixture(0.5),
+    feeding.RandomToken(),
+    feeding.WordDropout(),
+    feeding.WhenConfident(0.001, feeding.Sample()),
+]
+each_feed = pytest.mark.parametrize("feed", FEEDS, ids=lambda feed: type(feed).__name__)
+TABLE = np.arange(8, dtype="float32").reshape(4, 2)
+
+
+def embed(tokens):
+    return tokens @ TABLE if tokens.dtype.is_floating else tf.gather(TABLE, tokens)
+
+
+def fed_by(feed, probabilities, rows=4000):
+    draws = (tf.range(rows, dtype=tf.float32) + 0.5) / rows
+    words, tokens = feed(tf.constant([probabilities] * rows), embed, draws)
+    return words.numpy(), np.bincount(tokens, minlength=len(TABLE)) / rows
+
+
+@pytest.fixture(scope="module")
+def model():
+    return make()
+
+
+def gradients(model, feed, flags):
+    model.decoder.feed = feed
+    x, key = model._draw({**X, "flags": flags}, training=True)
+    model._token_loss = model._compile_metrics = None
+    totals, found, _ = model._gradients(x, tf.constant(TARGET), WEIGHTS, key, 1.0)
+    return np.concatenate([[totals.loss], *(np.ravel(gradient) for gradient in found)])
+
+
+@each_feed
+def test_with_no_flag_each_form_is_teacher_forcing(model, feed):
+    forced = gradients(model, feeding.Argmax(), 0 * FLAGS)
+    assert_close(gradients(model, feed, 0 * FLAGS), forced)
+    assert not np.allclose(gradients(model, feed, FLAGS), forced, atol=1e-3)
+
+
+@each_feed
+def test_each_form_serialises(feed):
+    config = keras.saving.serialize_keras_object(feed)
+    again = keras.saving.deserialize_keras_object(config)
+    assert type(again) is type(feed)
+    probabilities = [0.1, 0.2, 0.3, 0.4]
+    assert_close(fed_by(again, probabilities)[0], fed_by(feed, probabilities)[0])
+
+
+@pytest.mark.parametrize(
+    ("feed", "shares"),
+    [
+        (feeding.Argmax(), [0, 0, 1, 0]),
+        (feeding.Sample(), [1, 0, 6, 3]),
+        (feeding.Sample(0.5), [1, 0, 36, 9]),
+        (feeding.Sample(top_k=2), [0, 0, 6, 3]),
+        (feeding.RandomToken(), [1, 1, 1, 1]),
+    ],
+)
+def test_tokens_are_fed_as_often_as_the_form_says(feed, shares):
+    words, found = fed_by(feed, [0.1, 0.0, 0.6, 0.3])
+    np.testing.assert_allclose(found, np.divide(shares, sum(shares)), atol=1e-3)
+    assert_close(words.mean(0), found @ TABLE)
+
+
+def test_a_mixture_is_the_mean_embedding_and_word_dropout_is_zeros():
+    probabilities = [0.1, 0.0, 0.6, 0.3]
+    assert_close(fed_by(feeding.Mixture(), probabilities)[0][0], probabilities @ TABLE)
+    assert not fed_by(feeding.WordDropout(), probabilities)[0].any()
+
+
+def test_the_gradient_passes_through_a_mixture(model):
+    """Finite differences see every path, so they miss none that a stop_gradient would cut."""
+    sizes = [weight.numpy().size for weight in model.trainable_weights]
+    direction = np.random.default_rng(0).normal(size=sum(sizes)) * 1e-3
+    first = [weight.numpy() for weight in model.trainable_weights]
+
+    def at(step):
+        parts = np.split(step * direction, np.cumsum(sizes)[:-1])
+        for weight, value, part in zip(model.trainable_weights, first, parts, strict=True):
+            weight.assign(value + part.reshape(value.shape))
+        return gradients(model, feeding.Mixture(0.5), FLAGS)
+
+    slope = (at(1)[0] - at(-1)[0]) / 2
+    assert at(0)[1:] @ direction == pytest.approx(slope, rel=2e-3)
+    cut = feeding.Mixture(0.5)
+    cut.has_gradient = False
+    assert gradients(model, cut, FLAGS)[1:] @ direction != pytest.approx(slope, rel=2e-3)
+
+
+def test_only_confident_tokens_are_fed_and_counted():
+    model = make()
+    sure = tf.nn.softmax(model(X)).numpy().max(-1)
+    threshold = float(np.median(sure[:, 0])) - 1e-6
+    flags = np.zeros_like(FLAGS)
+    flags[:, 1] = 1
+    taken = flags * (sure[:, :1] >= threshold)
+    expected = model({**X, "flags": taken})
+    model.compile(
+        keras.optimizers.SGD(0.0), feed=feeding.WhenConfident(threshold), run_eagerly=True
+    )
+    model.train_step(({**X, "flags": flags}, tf.constant(TARGET)))
+    assert model.sampling_flags.counts.sampled_tokens == taken.sum() == 2
+    assert_close(model({**X, "flags": flags}, training=True), expected)
+
+
+def test_later_positions_are_flagged_more_often():
+    tokens = keras.Input((5,), dtype="int32")
+    flags = ss_keras.SamplingFlags()
+    model = keras.Model(tokens, keras.layers.Dense(1)(keras.ops.cast(flags(tokens), "float32")))
+    model.compile("sgd", "mse", run_eagerly=True)
+    callback = ss_keras.ScheduledSampling(ss_keras.schedules.Constant(0.4), position_decay=0.5)
+    ids = np.ones((20_000, 5), "int32")
+    model.fit(ids[:2], np.zeros(2), callbacks=[callback], verbose=0)
+    expected = 0.6 * (1 - 0.5 ** np.arange(5))
+    np.testing.assert_allclose(flags(ids, training=True).numpy().mean(0), expected, atol=0.015)
+
+
+def test_the_bare_cell_samples_only_in_training():
+    def rnn(feed):
+        keras.utils.set_random_seed(0)
+        cell = ss_keras.ScheduledSamplingCell(keras.layers.GRUCell(4, seed=0), 12, 3, feed=feed)
+        layer = keras.layers.RNN(cell, return_sequences=True)
+        layer(inputs)
+        return layer
+
+    inputs = np.stack([INPUT, FLAGS], -1)
+    plain, sampling = rnn(None), rnn(feeding.Sample())
+    for ours, theirs in zip(sampling.trainable_weights, plain.trainable_weights, strict=True):
+        ours.assign(theirs)
+    assert_close(sampling(inputs), plain(inputs))
+    step = tf.function(lambda: sampling(inputs, training=True), jit_compile=True)
+    assert not np.allclose(step().numpy()[IS_TOKEN], step().numpy()[IS_TOKEN])
+
+
+@keras.saving.register_keras_serializable("tests")
+class RunnerUp(feeding.Feed):
+    """Feeds the second most probable token, some of the time."""
+
+    def __init__(self, rate):
+        self.rate = rate
+
+    def __call__(self, probabilities, embed, draws):
+        best, second = tf.unstack(tf.math.top_k(probabilities, 2).indices, axis=1)
+        tokens = tf.where(draws < self.rate, second, best)
+        return embed(tokens), tokens
+
+    def get_config(self):
+        return {"rate": self.rate}
+
+
+def test_your_own_form_trains_saves_and_loads(tmp_path):
+    corpus = toy_corpus(60)
+    model = toy_model(corpus)
+    model.compile(keras.optimizers.Adam(0.03), feed=RunnerUp(0.5))
+    sampling = ss_keras.ScheduledSampling(ss_keras.schedules.Constant(0.5))
+    history = model.fit(model.make_dataset(corpus), epochs=5, callbacks=[sampling], verbose=0)
+    assert history.history["loss"][-1] < 0.7 * history.history["loss"][0]
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert (type(loaded.decoder.feed), loaded.decoder.feed.rate) == (RunnerUp, 0.5)
+    assert_close(loaded(X, training=True), model(X, training=True))
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda: feeding.Sample(0),
+        lambda: feeding.Sample(top_k=0),
+        lambda: feeding.WhenConfident(2),
+        lambda: feeding.WhenConfident(0.5, "sample"),
+        lambda: make().compile(feed=feeding.Sample),
+        lambda: ss_keras.ScheduledSampling(position_decay=1),
+    ],
+)
+def test_mistakes_get_clear_errors(mistake):
+    with pytest.raises(InputError):
+        mistake()

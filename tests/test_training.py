@@ -1,0 +1,166 @@
+"""`ss-keras train`, from the first start to the last resume."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+from toy import TINY, assert_same_weights, command, metrics, toy_files, toy_model
+
+import ss_keras
+from ss_keras import storage
+
+RECIPE = ("--epochs", "3", "--schedule", "linear", "--floor", "0.3", "--seed", "4")
+PHASE = ("--sentence-steps", "6")
+LAST = "last-phase-after-15/checkpoint.keras"
+# The command, in a process that sends itself SIGKILL after a given step of either phase.
+KILLED = """
+import os, signal, sys
+from ss_keras import cli, progress
+
+def kill(self, batch, logs=None):
+    if self.model.sampling_flags.counts.batches == int(sys.argv[1]):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+progress.ProgressBar.on_train_batch_end = kill
+cli.main(sys.argv[2:])
+"""
+
+
+@pytest.fixture(scope="module")
+def train(tmp_path_factory):
+    return ("train", *toy_files(tmp_path_factory.mktemp("data")), *TINY)
+
+
+@pytest.fixture(scope="module")
+def unbroken(train, tmp_path_factory):
+    run = tmp_path_factory.mktemp("unbroken")
+    assert command(*train, *RECIPE, *PHASE, "--output", run) == 0
+    return run
+
+
+@pytest.fixture
+def copy(unbroken, tmp_path):
+    return shutil.copytree(unbroken, tmp_path / "run")
+
+
+def test_a_run_that_is_killed_in_each_phase_ends_as_the_unbroken_one(
+    train, unbroken, tmp_path, capsys
+):
+    arguments = [*train, *RECIPE, *PHASE, "--output", str(tmp_path), "--checkpoint-minutes", "0"]
+    for step in ("8", "18"):
+        done = subprocess.run([sys.executable, "-c", KILLED, step, *arguments], capture_output=True)
+        assert done.returncode == -signal.SIGKILL, done.stderr.decode()
+    assert b"Resuming from step 7" in done.stderr
+    assert command(*arguments) == 0
+    assert "Resuming from step 2" in capsys.readouterr().err
+    for name in (LAST, "model.keras"):
+        assert_same_weights(tmp_path / name, unbroken / name)
+    for row, expected in zip(metrics(tmp_path), metrics(unbroken), strict=True):
+        assert {**row, "seconds": 0} == pytest.approx({**expected, "seconds": 0})
+
+
+def test_the_command_trains_what_python_does(train, unbroken):
+    corpus = ss_keras.Corpus.from_table(train[2])
+    model = toy_model(corpus, dropout=None, seed=4)
+    model.compile(jit_compile=False)
+    sampling = ss_keras.ScheduledSampling(ss_keras.schedules.Linear(floor=0.3))
+    model.fit(model.make_dataset(corpus, batch_size=8), epochs=3, callbacks=[sampling], verbose=0)
+    assert_same_weights(model, unbroken / "checkpoint.keras")
+
+
+def test_the_folder_holds_the_best_model_the_metrics_and_tensorboard(unbroken):
+    rows = metrics(unbroken)
+    assert [row["step"] for row in rows] == [5, 10, 15, 20, 21]
+    assert rows[0]["sampled_share"] < rows[2]["sampled_share"]
+    assert 0 <= rows[-1]["sentence_score"] <= 1
+    best = max(row["val_bleu"] for row in rows)
+    saved_at = storage.load_model(unbroken / "model.keras").sampling_flags.counts.batches
+    assert {row["step"]: row["val_bleu"] for row in rows}[saved_at] == best
+    events = EventAccumulator(str(unbroken / "tensorboard")).Reload()
+    assert [event.step for event in events.Tensors("val_bleu")] == [5, 10, 15, 20, 21]
+    assert events.Tensors("teacher_forcing_probability")
+    assert b"reference: " in events.Tensors("translations")[0].tensor_proto.string_val[0]
+
+
+def test_more_epochs_extend_a_finished_run(train, copy):
+    assert command(*train, *RECIPE, *PHASE, "--epochs", 4, "--output", copy) == 0
+    assert [row["epoch"] for row in metrics(copy) if "epoch" in row] == [1, 2, 3, 4]
+    assert [path.name for path in copy.glob("last-phase*")] == ["last-phase-after-20"]
+
+
+@pytest.mark.parametrize(
+    "change", [("--floor", "0.4"), ("--epochs", "2"), ("--units", "9"), ("--sentence-weight", "1")]
+)
+def test_another_setting_is_refused_by_name(train, copy, capsys, change):
+    before = {path: path.read_bytes() for path in copy.rglob("*.*") if path.is_file()}
+    assert command(*train, *RECIPE, *PHASE, *change, "--output", copy) == 2
+    assert f"{change[0]} was" in capsys.readouterr().err
+    assert before == {path: path.read_bytes() for path in before}
+
+
+def test_other_data_and_a_second_run_are_refused(train, copy, capsys):
+    assert command(*train, *RECIPE, *PHASE, "--pairs", train[4], "--output", copy) == 2
+    assert "the training data was 40 pairs" in capsys.readouterr().err
+    with storage.locking(copy / ".run.lock"):
+        assert command(*train, *RECIPE, *PHASE, "--output", copy) == 2
+    assert "Another run" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("run.json", json.dumps({"format_version": 99}), "format version 99"),
+        ("run.json", "{", "run.json is damaged"),
+        ("checkpoint.keras", "", "checkpoint.keras is damaged"),
+    ],
+)
+def test_a_newer_or_damaged_folder_says_so(train, copy, capsys, name, content, cause):
+    (copy / name).write_text(content)
+    assert command(*train, *RECIPE, *PHASE, "--output", copy) == 2
+    assert cause in capsys.readouterr().err
+
+
+def test_fine_tuning_starts_from_the_model_and_stops_when_it_gains_nothing(
+    train, unbroken, tmp_path, capsys
+):
+    settings = tmp_path / "run.toml"
+    settings.write_text("learning_rate = 1e-9\nvalidate-every = 2\npatience = 9\nxla = false\n")
+    options = ("--init-from", unbroken, "--config", settings, "--patience", 2)
+    assert command(*train[:5], *options, "--output", tmp_path / "run") == 0
+    assert "Stopped early" in capsys.readouterr().err
+    assert [row["step"] for row in metrics(tmp_path / "run")] == [2, 4, 6]
+    assert_same_weights(tmp_path / "run/model.keras", unbroken / "model.keras")
+
+
+def test_the_best_model_holds_the_averaged_weights(train, tmp_path, monkeypatch):
+    steps = []
+    monkeypatch.setattr(
+        "ss_keras.progress.ProgressBar.on_train_batch_end",
+        lambda bar, *_, **__: steps.append(bar.model.decoder.embeddings.numpy()),
+    )
+    assert command(*train, "--steps", 3, "--averaging", 0.5, "--output", tmp_path) == 0
+    saved = storage.load_model(tmp_path / "model.keras").decoder.embeddings.numpy()
+    np.testing.assert_allclose(saved, np.average(steps, 0, [1, 1, 2]), atol=1e-6)
+    assert not np.allclose(saved, steps[-1], atol=1e-4)
+
+
+def test_a_run_that_diverges_fails_plainly(train, tmp_path, capsys):
+    assert command(*train, "--learning-rate", 1e30, "--output", tmp_path) == 1
+    assert "finite" in (err := capsys.readouterr().err) or "The loss is" in err
+    weights = storage.load_model(tmp_path / "checkpoint.keras").get_weights()
+    assert all(np.isfinite(weight).all() for weight in weights)
+
+
+def test_a_terminal_shows_the_bar(train, tmp_path, monkeypatch, capsys):
+    for name, value in (("FORCE_COLOR", "1"), ("TERM", "xterm"), ("COLUMNS", "100")):
+        monkeypatch.setenv(name, value)
+    assert command(*train[:3], *TINY, "--steps", 20, "--output", tmp_path) == 0
+    out, err = capsys.readouterr()
+    assert out == f"{tmp_path}/model.keras\n"
+    for words in ("to validate on", "on CPU in float32, XLA off", "loss", "ε", "tokens/s", "left"):
+        assert words in err
