@@ -129,6 +129,7 @@ class ScheduledSamplingCell(keras.layers.Layer):
 
     def embed(self, tokens: tf.Tensor) -> tf.Tensor:
         """The embeddings of ids, or their mixture by float weights `[batch, vocabulary]`."""
+        tokens = tf.convert_to_tensor(tokens)
         if tokens.dtype.is_floating:
             words = project(tf.cast(tokens, self.compute_dtype), self.embeddings)
         else:
