@@ -22,7 +22,6 @@ from ss_keras.corpus import read_lines
 from ss_keras.errors import InputError
 from ss_keras.settings import (
     DATA,
-    DEFAULT_RECIPES,
     Pairs,
     Settings,
     flag,
@@ -169,7 +168,7 @@ def compare(
     """Train several recipes over several seeds, or resume doing so, and say which to use."""
     typed = _typed_options(context)
     shared = {k: v for k, v in options.items() if k in typed and k not in (*DATA, "output")}
-    recipes = _read_recipes(context, recipe) if recipe else DEFAULT_RECIPES
+    recipes = _read_recipes(context, recipe) if recipe else None
     recipe_settings(recipes, shared)  # Refuses a wrong one before the slow part.
     if options["output"] is None:
         raise InputError(f"Give {flag('output')}, the folder for this comparison.")

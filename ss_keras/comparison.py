@@ -17,10 +17,12 @@ from ss_keras.errors import InputError, check_number
 from ss_keras.forking import Runs
 from ss_keras.recipes import schedule
 from ss_keras.scoring import score
-from ss_keras.settings import DEFAULT_RECIPES, MONITORS, Settings, as_flags, recipe_settings
+from ss_keras.settings import DEFAULT_EPOCHS, MONITORS, Settings, as_flags, recipe_settings
 
 FORMAT_VERSION = 1
 RESULTS, PAGE = "comparison.json", "comparison.html"
+# Apart from the run folders, which a fork copies whole.
+CACHE = "translations"
 _EXAMPLES = 10
 _CURVE_POINTS = 100
 
@@ -65,7 +67,7 @@ def compare(
         check_number("beam_size", beam_size, 1, MAX_BEAM_SIZE, whole=True)
     if os.environ.get("TF_CONFIG"):
         raise InputError("A comparison runs on one machine. Unset TF_CONFIG.")
-    chosen = recipe_settings(DEFAULT_RECIPES if recipes is None else recipes, settings)
+    chosen = recipe_settings(recipes, settings)
     plan = {
         name: [dataclasses.replace(recipe, seed=recipe.seed + i) for i in range(seeds)]
         for name, recipe in chosen.items()
@@ -84,7 +86,7 @@ def compare(
         for index, entry in itertools.product(range(seeds), entries):
             name, run = entry["name"], plan[entry["name"]][index]
             _log.info(f"\n{name}, seed {run.seed} ({index + 1} of {seeds})")
-            for key, lines in _translations(runs, run, splits, searches).items():
+            for key, lines in _translations(runs, run, splits, searches, folder / CACHE).items():
                 outputs[key][name].append(lines)
             entry["runs"].append(_describe_run(run, runs.folder(run), folder))
         monitor = next(iter(chosen.values())).monitor
@@ -134,7 +136,8 @@ def _describe_run(settings: Settings, run: Path, output: Path) -> dict[str, Any]
         (row for row in rows if "teacher_forcing_probability" in row), key=lambda row: row["step"]
     )
     curve = schedule(settings)
-    end = {"run": 1, "batches": last["step"], "tokens": last["tokens"]}[curve.unit]
+    reached = {"run": _share_run(settings, last), "batches": last["step"], "tokens": last["tokens"]}
+    end = reached[curve.unit]
     shares = [point / _CURVE_POINTS for point in range(_CURVE_POINTS + 1)]
     return {
         "seed": settings.seed,
@@ -144,14 +147,30 @@ def _describe_run(settings: Settings, run: Path, output: Path) -> dict[str, Any]
     }
 
 
+def _share_run(settings: Settings, last: dict[str, Any]) -> float:
+    """How much of its planned length a run took, which is less than all if it stopped early."""
+    if not settings.patience:
+        return 1
+    if settings.minutes:
+        return min(1, last["seconds"] / (60 * settings.minutes))
+    if settings.steps:
+        return last["step"] / settings.steps
+    return last["epoch"] / (settings.epochs or DEFAULT_EPOCHS)
+
+
 def _translations(
-    runs: Runs, settings: Settings, splits: dict[str, Corpus], searches: Mapping[str, int | None]
+    runs: Runs,
+    settings: Settings,
+    splits: dict[str, Corpus],
+    searches: Mapping[str, int | None],
+    cache: Path,
 ) -> dict[tuple[str, str], list[str]]:
     """What the run's last model makes of each split. Its best one would flatter `valid`."""
     model, translations = None, {}
+    cache.mkdir(exist_ok=True)
     for (split, corpus), (search, beam_size) in itertools.product(splits.items(), searches.items()):
-        name = f"translations-{corpus.fingerprint[:10]}-beam-{beam_size or 'default'}.json"
-        path = runs.folder(settings) / name
+        name = f"{runs.folder(settings).name}-{corpus.fingerprint[:10]}"
+        path = cache / f"{name}-beam-{beam_size or 'default'}.json"
         if not path.exists():
             gc.collect()  # The models before this one.
             model = model or runs.train(settings)

@@ -112,7 +112,8 @@ def _method(results: dict[str, Any]) -> str:
         )
     return (
         f"Figures are the mean ± the standard deviation over {results['seeds']} seeds. A "
-        f"difference counts if every seed has its sign, and {test}."
+        f"difference counts if {test}, and a t-test over the seeds gives p below 0.05. More "
+        "seeds can show a smaller one."
     )
 
 

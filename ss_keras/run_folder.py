@@ -1,6 +1,7 @@
 """The folder of one `ss-keras train` run."""
 
 import dataclasses
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -74,7 +75,9 @@ def describe(settings: Settings, train: Corpus, valid: Corpus) -> dict[str, Any]
         values["epochs"] = DEFAULT_EPOCHS
     data = {"the training data": train._summary, "the validation data": valid._summary}
     if settings.init_from:
-        data["--init-from"] = settings.init_from.resolve().name
+        with model_path(settings.init_from).open("rb") as file:
+            checksum = hashlib.file_digest(file, "sha256").hexdigest()
+        data["--init-from"] = f"a model with checksum {checksum[:16]}"
     return {"format_version": FORMAT_VERSION, "data": data, "settings": values}
 
 

@@ -59,6 +59,7 @@ class RunLength(keras.callbacks.Callback):
         self._began = monotonic()
         self._seconds_at_start = self.seconds = self.seconds_before
         self._resumed_seconds = self._reserved = 0.0
+        self._restore_rate()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self.epoch, self.batch = epoch, self.first_batch
@@ -68,8 +69,7 @@ class RunLength(keras.callbacks.Callback):
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if self.first_batch and self.batch == self.epoch_steps:
             raise StopIteration  # How `fit` learns that a resumed epoch is a shorter one.
-        optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
-        if isinstance(optimizer, RunAdam) and self.has_known_end:
+        if (optimizer := self._run_adam) and self.has_known_end:
             limit = (self.step + 1) / _CLOCK_WARM_UP_STEPS if self.minutes else 1
             optimizer.follow(
                 self.share(), self.share(self.model.steps_per_execution), min(1, limit)
@@ -95,6 +95,17 @@ class RunLength(keras.callbacks.Callback):
 
     def on_train_end(self, logs: Any = None) -> None:
         self.model._run_length = None
+        self._restore_rate()
+
+    @property
+    def _run_adam(self) -> RunAdam | None:
+        optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
+        return optimizer if isinstance(optimizer, RunAdam) else None
+
+    def _restore_rate(self) -> None:
+        """A run's rate ends near zero, where steps that follow no run would learn nothing."""
+        if optimizer := self._run_adam:
+            optimizer.factor.assign(1.0)
 
     @property
     def steps_left(self) -> float:

@@ -37,7 +37,8 @@ class SentenceLoss(Configurable):
         top_k: Each token is drawn among this many of the most probable ones, or all if None.
         score: `"overlap"`, `"edit_distance"`, or a function of TensorFlow operations from
             `(samples, references)` to `[rows]`, where higher is better. Both are int32 ids
-            `[rows, time]`, with no end token and with zeros as padding.
+            `[rows, time]`, with no end token and with zeros as padding. Register it with
+            `keras.saving.register_keras_serializable`, so that a saved model opens.
     """
 
     def __init__(
@@ -50,7 +51,11 @@ class SentenceLoss(Configurable):
     ) -> None:
         check_number("weight", weight, 0)
         check_number("num_samples", num_samples, 2, MAX_SAMPLES, whole=True)
-        if not callable(score):
+        if callable(score):
+            # It is traced with the step in any case.
+            score = getattr(score, "python_function", score)
+            _check_saves(score)
+        else:
             check_choice("score", score, SCORES)
         self._feed = Sample(temperature, top_k)
         self.weight, self.num_samples, self.score = weight, num_samples, score
@@ -118,6 +123,16 @@ class SentenceLoss(Configurable):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "SentenceLoss":
         return cls(**{**config, "score": keras.saving.deserialize_keras_object(config["score"])})
+
+
+def _check_saves(score: Callable) -> None:
+    try:
+        keras.saving.serialize_keras_object(score)
+    except TypeError:
+        raise InputError(
+            "`score` is saved with the model, so it must be a function or have a `get_config`. "
+            f"Received: {score!r}"
+        ) from None
 
 
 def _ends_so_far(ids: tf.Tensor, exclusive: bool = False) -> tf.Tensor:

@@ -19,12 +19,7 @@ SCHEDULES = ("none", "constant", "linear", "exponential", "inverse_sigmoid")
 FEEDS = ("argmax", "sample", "mixture", "random", "word_dropout")
 SENTENCE_SCORES = ("overlap", "edit_distance")
 DEFAULT_EPOCHS = 12
-DEFAULT_RECIPES: dict[str, dict[str, Any]] = {
-    "teacher forcing": {"schedule": "none"},
-    "scheduled sampling": {},
-    "control of the last phase": {"schedule": "none", "sentence_steps": 300, "sentence_weight": 0},
-    "last phase": {"schedule": "none", "sentence_steps": 300},
-}
+_COMPARED_SENTENCE_STEPS = 300
 _MOST_HELD_OUT = 1000
 
 
@@ -243,13 +238,28 @@ def as_flags(settings: Settings) -> str:
     return shlex.join(words)
 
 
+def _default_recipes(sentence_steps: int) -> dict[str, dict[str, Any]]:
+    last_phase = {"schedule": "none", "sentence_steps": sentence_steps}
+    return {
+        "teacher forcing": {"schedule": "none", "sentence_steps": 0},
+        "scheduled sampling": {"sentence_steps": 0},
+        "control of the last phase": {**last_phase, "sentence_weight": 0},
+        "last phase": last_phase,
+    }
+
+
 def recipe_settings(
-    recipes: Mapping[str, Mapping[str, Any]], shared: Mapping[str, Any]
+    recipes: Mapping[str, Mapping[str, Any]] | None, shared: Mapping[str, Any]
 ) -> dict[str, Settings]:
     """The settings of each recipe in a comparison. A recipe's own win over the `shared` ones."""
+    if recipes is None:
+        recipes = _default_recipes(shared.get("sentence_steps") or _COMPARED_SENTENCE_STEPS)
     if not isinstance(recipes, Mapping) or len(recipes) < 2:
         raise InputError("A comparison takes two recipes or more, each with a name of its own.")
     known = [f.name for f in dataclasses.fields(Settings) if f.name not in (*DATA, "output")]
+    if any(isinstance(own, Mapping) and own.get("sentence_steps") for own in recipes.values()):
+        # The phase's other options are then for those recipes alone.
+        shared = {"sentence_steps": 0, **shared}
     chosen = {}
     for name, own in recipes.items():
         try:

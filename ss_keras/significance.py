@@ -37,9 +37,19 @@ def p_value(first: Outputs, second: Outputs, references: list[list[str]], metric
 
 def verdict(gains: Sequence[float], p: float, level: float = LEVEL) -> str:
     """`gains` has each seed's difference, positive where the recipe is the better one."""
-    if p < level and (min(gains) > 0 or max(gains) < 0):
-        return "better" if gains[0] > 0 else "worse"
+    if p < level and (len(gains) == 1 or p_over_seeds(gains) < LEVEL):
+        return "better" if sum(gains) > 0 else "worse"
     return "within noise"
+
+
+def p_over_seeds(gains: Sequence[float]) -> float:
+    """A two-sided t-test. A bootstrap over rows cannot see a seed that was lucky on all of them."""
+    freedom = len(gains) - 1
+    error = statistics.stdev(gains) / len(gains) ** 0.5
+    # With t = √freedom · tan(angle), the angle's density goes as cos(angle) ** (freedom - 1).
+    found = np.arctan2(abs(statistics.fmean(gains)), error * freedom**0.5)
+    angles = np.linspace(0, np.pi / 2, 10_000)
+    return float(np.average(angles >= found, weights=np.cos(angles) ** (freedom - 1)))
 
 
 def summary(values: Sequence[float]) -> dict[str, Any]:

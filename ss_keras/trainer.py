@@ -96,8 +96,9 @@ class Trainer(Network):
         """Keras's `fit`, on batches from `make_dataset`."""
         if len(args) > 4:
             raise InputError("Pass `callbacks`, and the arguments after it, by name.")
-        if not isinstance(x, tf.data.Dataset) and hasattr(x, "fingerprint"):
-            raise InputError("`fit` takes batches: pass `model.make_dataset(corpus)`.")
+        for data in (x, kwargs.get("validation_data")):
+            if not isinstance(data, tf.data.Dataset) and hasattr(data, "fingerprint"):
+                raise InputError("`fit` takes batches: pass `model.make_dataset(corpus)`.")
         self._assert_compile_called("fit")
         callbacks = keras.tree.flatten(getattr(callbacks, "callbacks", callbacks) or [])
         if not any(isinstance(callback, RunLength) for callback in callbacks):

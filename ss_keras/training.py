@@ -104,6 +104,11 @@ def train(
             recorder = Recorder(valid, folder, settings, recorder.rows, after_step=length.step)
             saving = checkpoint.Checkpoint(phase_folder, settings.checkpoint_minutes)
             fit(_ENDLESS_EPOCHS, recorder, phase, saving)
+            if phase.steps_left and phase.is_over:
+                _log.warning(
+                    f"The time ran out after {phase.step:,} of the last phase's "
+                    f"{settings.sentence_steps:,} steps. Allow more --minutes."
+                )
         return Trained(model, recorder.best_row())
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 
-def fit(strategy):
+def fit(strategy, last_phase=False):
     import keras
     from toy import toy_corpus, toy_model
 
@@ -40,6 +40,14 @@ def fit(strategy):
     model.sampling_flags.teacher_forcing_probability.assign(0.5)
     draw = tf.function(lambda: model.sampling_flags(tf.ones([1, 64], tf.int32), training=True))
     flags = tf.function(lambda: strategy.gather(strategy.run(draw.python_function), 0))()
+    if last_phase:
+        model.compile(loss=ss_keras.SentenceLoss(num_samples=2))
+        logs = model.fit(dataset.take(1), verbose=0).history
+        assert model._compiled_gradients._jit_compile
+        assert 0 < logs["sentence_score"][0] < 1
+        first, second = model.decoder.output_bias.value.values
+        assert np.isfinite(first).all()
+        np.testing.assert_array_equal(first, second)
     return found | {"flags": flags.numpy()}
 
 
@@ -50,4 +58,4 @@ if __name__ == "__main__":
 
     if sys.argv[2] == "train":
         cli.main(sys.argv[2:])
-    np.savez(sys.argv[2], **fit(distribute.choose_strategy()))
+    np.savez(sys.argv[2], **fit(distribute.choose_strategy(), last_phase=len(devices) > 1))

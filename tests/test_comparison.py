@@ -6,19 +6,22 @@ import json
 import random
 import shlex
 
+import numpy as np
 import pytest
 from sacrebleu.metrics import BLEU
 from sacrebleu.significance import PairedTest
 from toy import TINY, assert_same_weights, command, toy_pairs
 
-from ss_keras import comparison, comparison_report, significance, training
+from ss_keras import comparison, comparison_report, forking, settings, significance, training
 
 MARKUP = "<script>alert(1)</script><img/src=x>&amp;"
 RECIPES = {
     "plain": "--schedule none",
-    "again": "--schedule none",
+    "again": "--schedule none --patience 99",  # trained apart, to the same weights
     "late": "--schedule linear --floor 0.9 --decay-start 0.5",
     f"broken {MARKUP}": "--schedule none --learning-rate 1e-7",
+    "rescued": "--schedule none --learning-rate 1e-7 --sentence-steps 100 --sentence-weight 0 "
+    "--sentence-learning-rate 0.02",
 }
 
 
@@ -32,17 +35,42 @@ def study(tmp_path_factory):
     shared = [*TINY, "--embedding-dim", 32, "--units", 32, "--dropout", 0, "--learning-rate", 0.01]
     shared += ["--steps", 200, "--validate-every", 100]
     recipes = [word for item in RECIPES.items() for word in ("--recipe", ": ".join(item))]
-    arguments = ["compare", *data, *shared, *recipes, "--seeds", 1, "--beam", 1, "--output", folder]
+    arguments = ["compare", *data, *shared, *recipes, "--seeds", 1, "--beam", 2, "--output", folder]
     assert command(*arguments) == 0
     return folder, data, arguments, json.loads((folder / "comparison.json").read_text("utf-8"))
 
 
 def test_a_recipe_ties_with_itself_and_a_broken_one_is_worse(study):
-    (table,) = study[-1]["tables"]
-    found = {d["recipe"]: d for d in table["differences"] if d["against"] == "plain"}
-    assert (found["again"]["verdict"], found["again"]["p_value"]) == ("within noise", 1)
-    assert found[f"broken {MARKUP}"]["verdict"] == "worse"
-    assert study[-1]["recommendation"]["recipe"] in ("plain", "late")
+    results = study[-1]
+    assert len({recipe["runs"][0]["folder"] for recipe in results["recipes"]}) == len(RECIPES)
+    assert [table["search"] for table in results["tables"]] == ["greedy", "beam"]
+    for table in results["tables"]:
+        found = {(d["recipe"], d["against"]): d["verdict"] for d in table["differences"]}
+        assert found["again", "plain"] == "within noise"
+        assert found[f"broken {MARKUP}", "plain"] == "worse"
+        # A last phase is scored by its own translations, not those of the run that it forked from.
+        assert found["rescued", f"broken {MARKUP}"] == "better"
+    assert results["recommendation"]["recipe"] in ("plain", "late", "rescued")
+
+
+def test_shared_options_of_the_last_phase_leave_other_recipes_alone():
+    shared = {"sentence_steps": 50, "sentence_score": "edit_distance"}
+    chosen = settings.recipe_settings(None, shared).values()
+    assert [(s.sentence_steps, s.sentence_score) for s in chosen] == [
+        *[(None, None)] * 2,
+        *[(50, "edit_distance")] * 2,
+    ]
+    chosen = settings.recipe_settings({"a": {}, "b": {"sentence_steps": 9}}, {"sentence_weight": 3})
+    assert [s.sentence_weight for s in chosen.values()] == [None, 3]
+
+
+def test_two_starting_models_of_one_name_are_two_runs(corpus, tmp_path):
+    runs, folders = forking.Runs(tmp_path, (corpus, corpus), []), set()
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "model.keras").write_text(name)
+        folders.add(runs.folder(settings.Settings(init_from=tmp_path / name / "model.keras")))
+    assert len(folders) == 2
 
 
 def test_a_fork_is_the_run_that_its_flags_give(study, tmp_path):
@@ -119,6 +147,17 @@ def test_noise_wins_nothing_and_a_real_gain_is_recommended(monitor):
 
 def test_one_lucky_seed_is_no_win():
     assert significance.verdict([5.0, -0.1, 0.2], p=0.001) == "within noise"
+    assert significance.verdict([5.0, 0.1, 0.2], p=0.001) == "within noise"
+    assert significance.verdict([0.9, 1.0, 1.2], p=0.001) == "better"
+    assert significance.verdict([0.9, 1.0, 1.2], p=0.2) == "within noise"
+
+
+@pytest.mark.parametrize(("seeds", "t"), [(2, 12.706), (3, 4.303), (10, 2.262)])
+def test_the_t_test_meets_the_printed_tables(seeds, t):
+    noise = np.arange(seeds) - (seeds - 1) / 2
+    gains = noise + t * noise.std(ddof=1) / seeds**0.5
+    assert significance.p_over_seeds(gains.tolist()) == pytest.approx(0.05, abs=1e-3)
+    assert significance.p_over_seeds([0.0] * seeds) == 1
 
 
 def test_with_one_seed_p_is_sacrebleus():

@@ -182,3 +182,13 @@ def test_loading_runs_no_code_from_the_file(trained, tmp_path):
     path = rewritten(trained, tmp_path / "m.keras", lambda s: s["config"].update(dtype=call))
     with pytest.raises(InputError, match="not plain values"):
         storage.load_model(path)
+
+
+def test_a_run_leaves_the_learning_rate_whole(trained):
+    assert trained.optimizer.factor.numpy() == 1
+
+
+def test_a_corpus_in_place_of_batches_is_refused_before_training(trained, corpus):
+    for data in ({"x": corpus}, {"x": trained.make_dataset(corpus), "validation_data": corpus}):
+        with pytest.raises(ss_keras.InputError, match="make_dataset"):
+            trained.fit(**data)

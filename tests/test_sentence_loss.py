@@ -1,6 +1,7 @@
 """The sentence-level last phase."""
 
 import collections
+import functools
 import random
 
 import keras
@@ -120,7 +121,7 @@ def test_the_phase_raises_the_expected_score_beyond_its_control():
 
 def test_your_own_score_saves_and_loads(tmp_path):
     model = make()
-    model.compile(loss=SentenceLoss(5, 3, temperature=0.5, score=brevity))
+    model.compile(loss=SentenceLoss(5, 3, temperature=0.5, score=tf.function(brevity)))
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     assert loaded.loss.get_config() == model.loss.get_config()
@@ -138,6 +139,8 @@ def test_the_schedule_does_not_reach_the_anchor():
 
 
 def test_mistakes_get_clear_errors():
+    with pytest.raises(InputError, match="saved with the model"):
+        SentenceLoss(score=functools.partial(brevity))
     for options in ({"weight": -1}, {"num_samples": 1}, {"score": "bleu"}, {"temperature": 0}):
         with pytest.raises(InputError, match=next(iter(options))):
             SentenceLoss(**options)
