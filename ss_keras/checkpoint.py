@@ -90,7 +90,8 @@ class Checkpoint(keras.callbacks.Callback):
             self.model.load_weights(self._path)
             raise storage.DivergedError(
                 f"The loss is {logs['loss']} at step {self._run.step}, so the run has stopped. "
-                f"{self._path} holds the last good state. A lower learning rate may help."
+                f"{self._path} holds the last good state. A resume would repeat this: start from "
+                "that file (--init-from) with a lower learning rate, in another folder."
             )
         # Otherwise the epoch's end comes next, and saves what the other callbacks make of it.
         if self._run.batch < self._run.epoch_steps and not self.model.stop_training:
@@ -136,6 +137,7 @@ class Checkpoint(keras.callbacks.Callback):
             "micro_batches": model._micro_batches,
             "loss": keras.saving.serialize_keras_object(model.loss),
             "feed": keras.saving.serialize_keras_object(model.decoder.feed),
+            "schedule": None,
         }
         for callback in self._run.callbacks:
             if hasattr(callback, "_describe"):
@@ -193,7 +195,9 @@ class Checkpoint(keras.callbacks.Callback):
         self._saved_at = time.monotonic()
 
     def _resume(self, state: dict[str, Any]) -> None:
-        if self.model.optimizer.iterations.numpy():
+        optimizer = self.model.optimizer
+        rate, has_run = float(optimizer.learning_rate), bool(optimizer.iterations.numpy())
+        if has_run:
             # This optimizer has been running, so a callback may have moved its rate.
             self._identity["learning_rate"] = state["identity"]["learning_rate"]
         check_unchanged(self.folder, state["identity"], self._identity)
@@ -207,6 +211,13 @@ class Checkpoint(keras.callbacks.Callback):
                 if f"{name}.npz" in archive.namelist():
                     callback.best_weights = list(np.load(archive.open(f"{name}.npz")).values())
         run = self._run
+        if has_run and float(optimizer.learning_rate) != rate:
+            _log.warning("The learning rate is the checkpoint's again, and not %g.", rate)
+        if not run.data:
+            _log.warning(
+                "The dataset is not straight from `make_dataset`, so a change of data goes "
+                "unnoticed, and a shuffle of your own is not replayed."
+            )
         stays_stopped = state["stopped_early"] and state["length"] == self._length()
         if stays_stopped or run.is_over or run.epoch >= run.epochs:
             _log.warning(

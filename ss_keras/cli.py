@@ -25,6 +25,7 @@ from ss_keras.settings import (
     Pairs,
     Settings,
     flag,
+    overlay,
     read_toml,
     recipe_settings,
 )
@@ -105,7 +106,7 @@ def _root(
 @_with_options(Settings)
 def train(context: typer.Context, config: Config = None, **options: Any) -> None:
     """Train a model, or resume the run in --output."""
-    settings = Settings(**options)
+    settings = Settings(**_typed_options(context, options))
     if settings.output is None:
         raise InputError(f"Give {flag('output')}, the folder for this run.")
     data = settings.read_data()
@@ -120,10 +121,11 @@ def train(context: typer.Context, config: Config = None, **options: Any) -> None
     print(settings.output / run_folder.MODEL)
 
 
-def _typed_options(context: Any) -> dict[str, Any]:
-    """The options that were typed or stand in a settings file, without the defaults."""
-    sources = {name: context.get_parameter_source(name) for name in context.params}
-    return {k: context.params[k] for k, source in sources.items() if source.name != "DEFAULT"}
+def _typed_options(context: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """Those of `options` that were typed, over those that stand in a settings file."""
+    sources = {name: context.get_parameter_source(name).name for name in options}
+    typed = {k: v for k, v in options.items() if sources[k] == "COMMANDLINE"}
+    return overlay({k: v for k, v in options.items() if sources[k] == "DEFAULT_MAP"}, typed)
 
 
 def _read_recipes(context: Any, texts: list[str]) -> dict[str, dict[str, Any]]:
@@ -139,7 +141,8 @@ def _read_recipes(context: Any, texts: list[str]) -> dict[str, dict[str, Any]]:
             words = shlex.split(flags)
         except ValueError as error:
             raise InputError(f"In the recipe {name!r}: {error}.") from None
-        recipes[name] = _typed_options(command.make_context("--recipe", words, parent=None))
+        parsed = command.make_context("--recipe", words, parent=None)
+        recipes[name] = _typed_options(parsed, parsed.params)
         recipes[name].pop("config", None)
     return recipes
 
@@ -166,8 +169,8 @@ def compare(
     **options: Any,
 ) -> None:
     """Train several recipes over several seeds, or resume doing so, and say which to use."""
-    typed = _typed_options(context)
-    shared = {k: v for k, v in options.items() if k in typed and k not in (*DATA, "output")}
+    typed = _typed_options(context, options)
+    shared = {k: v for k, v in typed.items() if k not in (*DATA, "output")}
     recipes = _read_recipes(context, recipe) if recipe else None
     recipe_settings(recipes, shared)  # Refuses a wrong one before the slow part.
     if options["output"] is None:
@@ -318,7 +321,7 @@ def main(arguments: list[str] | None = None, **process: Any) -> None:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _log.warning(f"Warning: {message}")
             app(arguments, prog_name="ss-keras", obj=_Process(**process))
-    except (InputError, OSError, FloatingPointError) as error:
+    except (InputError, OSError, FloatingPointError, MemoryError) as error:
         _log.error(f"Error: {error}")
         sys.exit(2 if isinstance(error, InputError) else 1)
     finally:

@@ -90,9 +90,9 @@ def publish(
         raise InputError(f"`model` must be an ss_keras.Seq2Seq. Received: {type(model).__name__}")
     model._decoding(beam_size, length_penalty, max_length)  # refuses before anything is written
     base = _as_path(base)
-    if saved_model.is_saved_model(base):
+    if saved_model.is_saved_model(base) or os.path.basename(base.rstrip("/")).isdecimal():
         raise InputError(
-            f"{base} is one version of an export. Give the folder that holds the versions."
+            f"{base} names one version of an export. Give the folder that holds the versions."
         )
     partial = gfile.join(base, f".partial-{int(time.time())}-{uuid.uuid4().hex}")
     try:

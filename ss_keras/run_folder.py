@@ -103,7 +103,9 @@ def resumes(folder: Path, manifest: dict[str, Any]) -> bool:
             before[name] = manifest["settings"][name]
     check_unchanged(
         folder,
-        stored["data"] | {flag(name): value for name, value in before.items()},
+        {"--init-from": None}
+        | stored["data"]
+        | {flag(name): value for name, value in before.items()},
         manifest["data"] | {flag(name): value for name, value in manifest["settings"].items()},
     )
     return True

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import os
 import shlex
 import tomllib
 from collections.abc import Mapping
@@ -238,6 +239,14 @@ def as_flags(settings: Settings) -> str:
     return shlex.join(words)
 
 
+def overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """Merges options. One `over` also replaces those that it rules out, as steps do epochs."""
+    replaced = [key for group in _ALTERNATIVES if over.keys() & group for key in group]
+    if over.get("schedule") == "none":
+        replaced += SAMPLING
+    return {**{key: value for key, value in under.items() if key not in replaced}, **over}
+
+
 def _default_recipes(sentence_steps: int) -> dict[str, dict[str, Any]]:
     last_phase = {"schedule": "none", "sentence_steps": sentence_steps}
     return {
@@ -271,12 +280,7 @@ def recipe_settings(
                 raise InputError(f"{key!r} is not a setting of a recipe.{_hint(key, known)}")
             if "monitor" in own:
                 raise InputError("all recipes are judged by one monitor, so set it for all.")
-            # A recipe's own length or batch size takes the place of one in another unit.
-            replaced = [key for group in _ALTERNATIVES if own.keys() & group for key in group]
-            if own.get("schedule") == "none":
-                replaced += SAMPLING
-            kept = {key: value for key, value in shared.items() if key not in replaced}
-            chosen[name] = Settings(**{**kept, **own})
+            chosen[name] = Settings(**overlay(shared, own))
         except InputError as error:
             raise InputError(f"In the recipe {name!r}, {error}") from None
     return chosen
@@ -308,5 +312,5 @@ def read_toml(path: Path, known: list[str]) -> dict[str, Any]:
         elif isinstance(value, list):
             raise InputError(f"{path}: {key!r} takes one value, not a list.")
         else:
-            values[name] = str(value)
+            values[name] = os.path.expanduser(str(value))
     return values

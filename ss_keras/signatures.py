@@ -137,7 +137,7 @@ class Signatures:
     def _read(self, text: tf.Tensor, tokenizer: Tokenizer) -> _Text:
         cut = tf.strings.length(text) > MAX_INPUT_BYTES
         text = valid_utf8(tf.strings.substr(text, 0, MAX_INPUT_BYTES))
-        for edge in (f"^{_SPACE}", f"{_SPACE}$"):
+        for edge in ("^\ufeff", f"^{_SPACE}", f"{_SPACE}$"):
             text = tf.strings.regex_replace(text, edge, "")
         ids = tokenizer.tokenize(text)
         words = tf.cast(ids.row_lengths(), tf.int32)

@@ -5,6 +5,7 @@ import json
 import os
 import tempfile
 import zipfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -66,8 +67,13 @@ def save_model(model: keras.Model, path: Path, extra: dict[str, bytes] | None = 
 def opening(path: Path) -> Iterator[zipfile.ZipFile]:
     """Opens a `.keras` file after checking its checksums, and turns damage into a plain error."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            if member := archive.testzip():
+        with contextlib.ExitStack() as stack:
+            try:
+                archive = stack.enter_context(zipfile.ZipFile(path))
+                member = archive.testzip()
+            except (RuntimeError, EOFError, zlib.error) as error:  # from a damaged directory
+                raise zipfile.BadZipFile(error) from error
+            if member:
                 raise ValueError(f"{member} fails its checksum")
             yield archive
     except InputError:
@@ -86,6 +92,8 @@ def load_model(path: Path, **changes: Any) -> Seq2Seq:
         saved = json.loads(archive.read("config.json"))
         if saved["registered_name"] != keras.saving.get_registered_name(Seq2Seq):
             raise InputError(f"{path} holds a {saved['class_name']}, not an ss_keras.Seq2Seq.")
+        if path.suffix != ".keras":
+            raise InputError(f"Rename {path}: Keras opens a model only if its name ends in .keras.")
         config = saved["config"]
         check_version(str(path), config.get("format_version"), FORMAT_VERSION)
         if any(isinstance(value, dict | list) for value in config.values()):

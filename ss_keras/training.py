@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import keras
+import tensorflow as tf
 
 from ss_keras import checkpoint, distribute, recipes, run_folder, storage
 from ss_keras.callbacks import ScheduledSampling
@@ -75,7 +76,12 @@ def train(
 
         def fit(epochs: int, recorder: Recorder, *callbacks: keras.callbacks.Callback) -> None:
             bar = [ProgressBar()] if is_chief else []
-            model.fit(dataset, epochs=epochs, callbacks=[*callbacks, recorder, *bar], verbose=0)
+            try:
+                model.fit(dataset, epochs=epochs, callbacks=[*callbacks, recorder, *bar], verbose=0)
+            except tf.errors.ResourceExhaustedError as error:
+                raise MemoryError(
+                    "The device ran out of memory. Lower --batch-tokens, or raise --micro-batches."
+                ) from error
             if settings.patience and recorder.wait >= settings.patience:
                 _log.info(
                     f"Stopped early: {recorder.wait} scores brought no better {settings.monitor}."

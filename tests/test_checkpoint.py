@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import types
 import zipfile
 
 import keras
@@ -12,6 +13,7 @@ from toy import toy_corpus, toy_model
 
 import ss_keras
 from ss_keras import InputError, storage
+from ss_keras.settings import MONITORS
 
 
 class At(keras.callbacks.Callback):
@@ -183,3 +185,46 @@ def test_a_damaged_or_newer_checkpoint_gets_a_clear_error(run, tmp_path):
     path.write_bytes(path.read_bytes()[:50])
     with pytest.raises(InputError, match="damaged"):
         run(tmp_path)
+
+
+def test_a_schedule_cannot_be_added_and_unknown_data_gets_a_warning(run, tmp_path, caplog):
+    dataset = run.model.make_dataset(toy_corpus(40), batch_size=8).prefetch(1)
+    for epochs in (1, 2):
+        callbacks = [ss_keras.Checkpoint(tmp_path)]
+        run.model.fit(dataset, epochs=epochs, callbacks=callbacks, verbose=0)
+        run.model.optimizer.learning_rate = 0.5
+    assert "not straight from `make_dataset`" in caplog.text
+    assert "the checkpoint's again, and not 0.5" in caplog.text
+    with pytest.raises(InputError, match="schedule was not given"):
+        run(tmp_path, dataset=dataset)
+
+
+def test_the_best_model_and_the_patience_outlast_a_crash(run, tmp_path, monkeypatch):
+    def scripted(*_):
+        bleu = {2: 1, 4: 3}.get(run.model.sampling_flags.counts.batches, 2)
+        return types.SimpleNamespace(**dict.fromkeys([*MONITORS, "length_ratio"], bleu))
+
+    def scoring():
+        best = tmp_path / "best.keras"
+        return ss_keras.TranslationScore(toy_corpus(2), every=2, patience=3, best_path=best)
+
+    monkeypatch.setattr("ss_keras.callbacks.score", scripted)
+    with pytest.raises(MemoryError):
+        run(tmp_path, scoring(), At(8, crash))
+    run(tmp_path, scoring())
+    assert run.model.sampling_flags.counts.batches == 10
+    assert storage.load_model(tmp_path / "best.keras").sampling_flags.counts.batches == 4
+
+
+def test_a_model_with_a_damaged_directory_or_another_extension_says_so(run, tmp_path):
+    path = tmp_path / "model.keras"
+    run.model.save(path)
+    whole = path.read_bytes()
+    (tmp_path / "model.bak").write_bytes(whole)
+    with pytest.raises(InputError, match="Rename"):
+        storage.load_model(tmp_path / "model.bak")
+    entry = whole.rindex(b"PK\x01\x02")
+    for offset, value in ((8, 1), (10, 8), (10, 77)):  # encrypted, deflated, an unknown method
+        path.write_bytes(whole[: entry + offset] + bytes([value]) + whole[entry + offset + 1 :])
+        with pytest.raises(InputError, match="damaged"):
+            storage.load_model(path)

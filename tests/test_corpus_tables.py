@@ -156,3 +156,40 @@ def test_what_the_csv_module_writes_comes_back(read, pairs, separator):
     text = io.StringIO()
     csv.writer(text, delimiter=separator).writerows([("source", "target"), *pairs])
     assert list(read("a.csv", text.getvalue())) == pairs
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "warning"),
+    [
+        ("a.tsv", 'Hund\tdog\n"Ja, gut"\t"Yes, fine"\n', "line 2 looks quoted"),
+        ("a.tsv", 'Hund\tdog\nEr kam.\t"He came.\nShe left."\n', "line 2 looks quoted"),
+        ("a.csv", 'Hund,dog\n"Hallo,Hello\nJa,Yes\nTschüss",Bye\n', "lines 2 to 4 are read as one"),
+    ],
+)
+def test_doubtful_quoting_gets_a_warning(read, caplog, name, text, warning):
+    read(name, text)
+    assert warning in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("a.csv", "Ja, gut;Yes, fine;n\nNein, danke;No, thanks\nHallo, du;Hi, you\n", "as well"),
+        ("a.tsv", "Hund\tdog\rKatze\tcat\n", "carriage return"),
+        ("a.xlsx", "PK", "spreadsheet"),
+    ],
+)
+def test_what_would_be_misread_is_refused(read, name, text, cause):
+    with pytest.raises(InputError, match=cause):
+        read(name, text)
+
+
+@pytest.mark.parametrize("side", ["source", "target"])
+def test_naming_one_column_finds_the_other_by_its_role(read, side):
+    corpus = read("a.csv", "domain,source,target\nnews,Hund,dog\n", **{f"{side}_column": side})
+    assert list(corpus) == [("Hund", "dog")]
+
+
+def test_a_header_may_name_a_word_of_the_list(read):
+    corpus = read("a.tsv", "word\tpronunciation\nword\tW ER D\nwork\tW ER K\nworm\tW ER M\n")
+    assert [source for source, _ in corpus] == ["word", "work", "worm"]

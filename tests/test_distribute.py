@@ -63,6 +63,14 @@ def test_two_replicas_match_one_device(alone, tmp_path):
     assert_matches(tmp_path / "found.npz", alone)
 
 
+def test_the_command_uses_every_device(tmp_path):
+    train = ["train", *toy_files(tmp_path), *TINY, "--steps", "2", "--output", tmp_path / "run"]
+    done = subprocess.run([*PROGRAM, "2", *train], capture_output=True, text=True, timeout=PATIENCE)
+    assert done.returncode == 0, done.stderr
+    assert "on 2 CPU replicas" in done.stderr
+    assert [row["step"] for row in metrics(tmp_path / "run")] == [2]
+
+
 def test_two_workers_match_one_device(alone, tmp_path):
     paths = [tmp_path / "0.npz", tmp_path / "1.npz"]
     finish([[*PROGRAM, 1, path] for path in paths], tmp_path)
@@ -83,6 +91,8 @@ def test_a_lost_worker_ends_the_job_and_a_restart_resumes_it(tmp_path):
             time.sleep(0.01)
         other.kill()
         assert chief.wait(PATIENCE) == 1
+    # TensorBoard names a file after the process that writes it.
+    assert {int(path.name.split(".")[-3]) for path in run.glob("tensorboard/*")} == {chief.pid}
     assert "A worker was lost" in (tmp_path / "0.log").read_text()
     finish(job, tmp_path)
     assert "Resuming from step" in (tmp_path / "0.log").read_text()

@@ -192,3 +192,10 @@ def test_a_corpus_in_place_of_batches_is_refused_before_training(trained, corpus
     for data in ({"x": corpus}, {"x": trained.make_dataset(corpus), "validation_data": corpus}):
         with pytest.raises(ss_keras.InputError, match="make_dataset"):
             trained.fit(**data)
+
+
+def test_a_byte_order_mark_changes_no_translation(trained):
+    assert trained.translate(["\ufeffeins zwei", "\ufeff"]) == [
+        *trained.translate(["eins zwei"]),
+        "",
+    ]

@@ -269,3 +269,9 @@ def test_verify_needs_every_signature(base):
     rewrite(base / "1", names=["serving_default"])
     with pytest.raises(InputError, match="no signature greedy"):
         verify(base)
+
+
+def test_a_base_that_a_server_would_take_for_a_version_is_refused(trained, tmp_path):
+    with pytest.raises(InputError, match="one version"):
+        publishing.publish(trained, tmp_path / "2")
+    assert not list(tmp_path.iterdir())

@@ -1,5 +1,6 @@
 """`ss-keras train`, from the first start to the last resume."""
 
+import itertools
 import json
 import shutil
 import signal
@@ -12,7 +13,8 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from toy import TINY, assert_same_weights, command, metrics, toy_files, toy_model
 
 import ss_keras
-from ss_keras import storage
+from ss_keras import run_folder, storage
+from ss_keras.settings import Settings
 
 RECIPE = ("--epochs", "3", "--schedule", "linear", "--floor", "0.3", "--seed", "4")
 PHASE = ("--sentence-steps", "6")
@@ -164,3 +166,27 @@ def test_a_terminal_shows_the_bar(train, tmp_path, monkeypatch, capsys):
     assert out == f"{tmp_path}/model.keras\n"
     for words in ("to validate on", "on CPU in float32, XLA off", "loss", "ε", "tokens/s", "left"):
         assert words in err
+
+
+def test_the_clock_leaves_time_for_the_last_phase(train, tmp_path, monkeypatch, capsys):
+    # Each reading of the clock takes ten minutes, so that real seconds do not count.
+    monkeypatch.setattr("ss_keras.run_length.monotonic", itertools.count(0, 600).__next__)
+    options = ("--minutes", 85, "--sentence-steps", 50, "--sentence-weight", 0)
+    assert command(*train, *options, "--output", tmp_path) == 0
+    *_, first, last = metrics(tmp_path)
+    assert (first["step"], last["step"]) == (7, 9)
+    assert "ran out after 2 of the last phase's 50 steps" in capsys.readouterr().err
+
+
+def test_a_typed_length_replaces_the_files(train, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "run.toml").write_text('epochs = 9\noutput = "~/run"\n')
+    assert command(*train, "--config", tmp_path / "run.toml", "--steps", 1) == 0
+    assert [row["step"] for row in metrics(tmp_path / "run")] == [1]
+
+
+def test_a_starting_model_cannot_be_added_to_a_run(train, unbroken, copy):
+    data = [ss_keras.Corpus.from_table(path) for path in (train[2], train[4])]
+    manifest = run_folder.describe(Settings(init_from=unbroken), *data)
+    with pytest.raises(ss_keras.InputError, match="--init-from was not given"):
+        run_folder.resumes(copy, manifest)

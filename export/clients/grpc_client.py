@@ -38,6 +38,8 @@ def main() -> None:
             while batch := list(itertools.islice(lines, MAX_ROWS)):
                 for row in translate(batch, channel, arguments.model, arguments.timeout):
                     sys.stdout.buffer.write(row["translation"].encode() + b"\n")
+                    if row["truncated"]:
+                        print("Warning: a line or its translation was cut.", file=sys.stderr)
     except grpc.RpcError as error:
         sys.exit(f"{arguments.address}: {error.code().name} {error.details()}")
 

@@ -32,6 +32,8 @@ def main() -> None:
         while batch := list(itertools.islice(lines, MAX_ROWS)):
             for row in translate(batch, arguments.address, arguments.model, arguments.timeout):
                 sys.stdout.buffer.write(row["translation"].encode() + b"\n")
+                if row["truncated"]:
+                    print("Warning: a line or its translation was cut.", file=sys.stderr)
     except urllib.error.HTTPError as error:
         sys.exit(f"{arguments.address}: {error.code} {error.read().decode(errors='replace')}")
     except OSError as error:

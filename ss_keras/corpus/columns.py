@@ -79,6 +79,10 @@ def choose_columns(
     target = _locate(target_column, "target", names, width, table)
     if width < 2:
         raise InputError(f"{table} needs two columns, a source and a target, but has {width}.")
+    if source is None and target is not None and find_role(names, "source") != target:
+        source = find_role(names, "source")
+    elif target is None and source is not None and find_role(names, "target") != source:
+        target = find_role(names, "target")
     if source is None:
         source = 1 if target == 0 else 0
     if target is None:

@@ -5,7 +5,7 @@ import io
 import os
 import zlib
 from collections.abc import Iterator
-from itertools import zip_longest
+from itertools import chain, islice, zip_longest
 from typing import Any, BinaryIO, cast
 
 from ss_keras.errors import InputError
@@ -23,8 +23,8 @@ Entry = tuple[int, tuple[str, str] | str]
 
 _READ_SIZE = MAX_LINE_CHARACTERS + 3  # Room for a BOM, a carriage return and a line feed.
 _ENCODING_ADVICE = (
-    "Save it as UTF-8, or name its encoding with --encoding (encoding= in Python), "
-    "such as cp1252 or utf-16."
+    "Save it as UTF-8 text. Or, if all the files share one encoding, such as cp1252 or utf-16, "
+    "name it with --encoding (encoding= in Python)."
 )
 
 
@@ -58,10 +58,16 @@ def read_file(path: Path, encoding: str) -> Iterator[str]:
             "For text in memory, use Corpus.from_lists."
         )
     name = os.fspath(path)
+    if name.lower().endswith((".xlsx", ".xls", ".ods")):
+        raise InputError(f"{name} is a spreadsheet. Save it as CSV in UTF-8.")
     opener: Any = gzip.open if name.lower().endswith(".gz") else open
     try:
         with opener(name, "rb") as stream:
-            yield from _decode_lines(stream, name, encoding)
+            lines = _decode_lines(stream, name, encoding)
+            head = list(islice(lines, 2))
+            if len(head) == 1:
+                _check_line_ends(head[0], name)
+            yield from chain(head, lines)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{name} is not a whole gzip file: {error}.") from None
     except IsADirectoryError:
@@ -129,7 +135,12 @@ def _check_first_line(line: str, has_line_feed: bool, name: str, encoding: str) 
             f"{name}, line 1: the text has NUL characters, so it is not {encoding.upper()}. "
             + _ENCODING_ADVICE
         )
-    if not has_line_feed and "\r" in line.strip():
+    if not has_line_feed:
+        _check_line_ends(line, name)
+
+
+def _check_line_ends(only_line: str, name: str) -> None:
+    if "\r" in only_line.strip():
         raise InputError(
             f"{name} ends its lines with a carriage return (CR) alone. "
             "Save it with LF or CRLF line ends."

@@ -75,16 +75,23 @@ def parse_json_lines(lines: Iterable[str], name: str) -> Iterator[tuple[int, Any
 
 
 def _looks_quoted(line: str, number: int) -> bool:
-    """Whether a quoted cell has doubled quotes inside, or the first row has only quoted cells."""
+    """Whether a cell is quoted for a quote, comma or line break in it, or all of row one is."""
     cells = line.split("\t")
     quoted = [cell for cell in cells if _QUOTED_CELL.fullmatch(cell)]
-    return any('""' in cell[1:-1] for cell in quoted) or (number == 1 and quoted == cells)
+    return (
+        any('""' in cell[1:-1] or "," in cell for cell in quoted)
+        or bool(_QUOTED_CELL.fullmatch(cells[-1] + '"'))
+        or (number == 1 and quoted == cells)
+    )
 
 
 def _choose_separator(head: list[str], name: str) -> str:
     fits = {separator: _fit(head, separator) for separator in _SEPARATORS}
     best, second, _ = sorted(fits, key=fits.__getitem__, reverse=True)
-    if fits[best] == fits[second] and fits[best][1]:
+    # Commas are common in prose, so they must not win merely by a ragged row.
+    has_rival = best == "," and not fits[best][0] and fits[second][1]
+    has_rival = has_rival and all(second in line for line in head if line.strip())
+    if has_rival or (fits[best] == fits[second] and fits[best][1]):
         raise InputError(
             f"{name} splits as well at {_SEPARATORS[best]} as at {_SEPARATORS[second]}. "
             f"Add a header, or a first line that names the separator, such as sep={second}"
@@ -123,9 +130,15 @@ def _parse_csv(lines: Iterable[str], separator: str, name: str) -> Iterator[Row]
             yield line + "\n"
 
     reader = csv.reader(feed(), delimiter=separator, skipinitialspace=True, strict=True)
-    number = 1
+    number, warned = 1, False
     try:
         for cells in reader:
+            if reader.line_num > number and not warned:
+                warned = True
+                logging.getLogger("ss_keras").warning(
+                    f"{name}, lines {number} to {reader.line_num} are read as one row, because a "
+                    "quoted cell spans them. If they are several, look for a stray quotation mark."
+                )
             if has_return:
                 cells = [cell.replace(_CARRIAGE_RETURN, "\r") for cell in cells]
             yield number, None if too_long else cells

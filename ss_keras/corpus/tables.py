@@ -109,9 +109,10 @@ def _find_header(
 
 
 def _unique_cells(cells: list[str], rows: list[tuple[int, list[str]]]) -> list[str]:
-    """Leaves out the cells that other rows repeat: `de` and `en` on every row are data."""
+    """Leaves out the cells that half the other rows repeat: `de` and `en` on every row are data."""
     others = [row for _, row in rows if row != cells]
-    return [cell for i, cell in enumerate(cells) if all(row[i : i + 1] != [cell] for row in others)]
+    repeats = Counter(item for row in others for item in enumerate(row))
+    return [cell for i, cell in enumerate(cells) if 2 * repeats[i, cell] < max(1, len(others))]
 
 
 def _read_json(
