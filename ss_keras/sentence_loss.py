@@ -43,7 +43,7 @@ class SentenceLoss(Configurable):
 
     def __init__(
         self,
-        weight: float = 30.0,
+        weight: float = 100.0,
         num_samples: int = 4,
         temperature: float = 1.0,
         top_k: int | None = 8,

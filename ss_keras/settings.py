@@ -96,7 +96,7 @@ class Settings(Pairs):
     sentence_steps: int | None = _option(
         "Last phase", "Batches of whole samples, after the epochs."
     )
-    sentence_weight: float | None = _option("Last phase", "By default 30. 0 is the control.")
+    sentence_weight: float | None = _option("Last phase", "By default 100. 0 is the control.")
     sentence_samples: int | None = _option("Last phase", "For each source. By default 4.")
     sentence_temperature: float | None = _option("Last phase", "Of the samples. By default 1.")
     sentence_score: str | None = _option("Last phase", "overlap (the default) or edit_distance.")
