@@ -97,23 +97,23 @@ def test_the_phase_raises_the_expected_score_beyond_its_control():
     model = toy_model(corpus, label_smoothing=0.0)
     model.compile(keras.optimizers.Adam(0.05), jit_compile=False)
     dataset = model.make_dataset(corpus, batch_size=60)
-    model.fit(dataset, epochs=80, verbose=0)
+    model.fit(dataset.repeat(80), verbose=0)
     start = model.get_weights()
     # A score of zero is the control here, so that the runs share one compiled step.
     scale = tf.Variable(1.0)
     loss = SentenceLoss(score=lambda *sides: scale * sentence_scores.overlap(*sides))
     model.compile(keras.optimizers.SGD(0.02, global_clipnorm=1.0), loss)
 
-    def expected_score(epochs, weight):
+    def expected_score(steps, weight):
         model.set_weights(start)
         scale.assign(weight)
         model.optimizer.learning_rate = 0.02
-        model.fit(dataset, epochs=epochs, verbose=0)
+        model.fit(dataset.repeat(steps), verbose=0)
         scale.assign(1)
         model.optimizer.learning_rate = 0.0
-        return np.mean(model.fit(dataset, epochs=10, verbose=0).history["sentence_score"])
+        return model.fit(dataset.repeat(10), verbose=0).history["sentence_score"][0]
 
-    before, control, after = expected_score(0, 0), expected_score(30, 0), expected_score(30, 1)
+    before, control, after = expected_score(1, 0), expected_score(30, 0), expected_score(30, 1)
     assert [before, control] == pytest.approx([5 / 9, 5 / 9], abs=0.03)
     assert after > 0.63  # of at most 2/3
     assert "sentence_score" not in model.evaluate(dataset, verbose=0, return_dict=True)
