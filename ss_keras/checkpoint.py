@@ -196,7 +196,7 @@ class Checkpoint(keras.callbacks.Callback):
 
     def _resume(self, state: dict[str, Any]) -> None:
         optimizer = self.model.optimizer
-        rate, has_run = float(optimizer.learning_rate), bool(optimizer.iterations.numpy())
+        rate, has_run = optimizer.learning_rate.numpy(), bool(optimizer.iterations.numpy())
         if has_run:
             # This optimizer has been running, so a callback may have moved its rate.
             self._identity["learning_rate"] = state["identity"]["learning_rate"]
@@ -211,7 +211,7 @@ class Checkpoint(keras.callbacks.Callback):
                 if f"{name}.npz" in archive.namelist():
                     callback.best_weights = list(np.load(archive.open(f"{name}.npz")).values())
         run = self._run
-        if has_run and float(optimizer.learning_rate) != rate:
+        if has_run and optimizer.learning_rate.numpy() != rate:
             _log.warning("The learning rate is the checkpoint's again, and not %g.", rate)
         if not run.data:
             _log.warning(

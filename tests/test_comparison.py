@@ -5,6 +5,7 @@ import html.parser
 import json
 import random
 import shlex
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,8 +21,6 @@ RECIPES = {
     "again": "--schedule none --patience 99",  # trained apart, to the same weights
     "late": "--schedule linear --floor 0.9 --decay-start 0.5",
     f"broken {MARKUP}": "--schedule none --learning-rate 1e-7",
-    "rescued": "--schedule none --learning-rate 1e-7 --sentence-steps 100 --sentence-weight 0 "
-    "--sentence-learning-rate 0.02",
 }
 
 
@@ -48,9 +47,25 @@ def test_a_recipe_ties_with_itself_and_a_broken_one_is_worse(study):
         found = {(d["recipe"], d["against"]): d["verdict"] for d in table["differences"]}
         assert found["again", "plain"] == "within noise"
         assert found[f"broken {MARKUP}", "plain"] == "worse"
-        # A last phase is scored by its own translations, not those of the run that it forked from.
-        assert found["rescued", f"broken {MARKUP}"] == "better"
-    assert results["recommendation"]["recipe"] in ("plain", "late", "rescued")
+    assert results["recommendation"]["recipe"] in ("plain", "late")
+
+
+def test_a_last_phase_is_not_scored_by_the_run_that_it_forks_from(corpus, tmp_path, monkeypatch):
+    answers = [targets[0] for targets in corpus.references().values()]
+
+    def train(chosen, folder, *_):
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "metrics.jsonl").write_text(
+            json.dumps({"step": 1, "tokens": 1, "teacher_forcing_probability": 1})
+        )
+        lines = answers if chosen.sentence_steps else ["wrong"] * len(answers)
+        return SimpleNamespace(model=SimpleNamespace(translate=lambda *_, **__: lines))
+
+    monkeypatch.setattr(training, "train", train)
+    monkeypatch.setattr(comparison_report, "page", lambda results: "")
+    recipes = {"start": {}, "phase": {"sentence_steps": 5}}
+    results = comparison.compare(corpus, corpus, tmp_path, recipes, seeds=1, schedule="none")
+    assert results["recommendation"]["recipe"] == "phase"
 
 
 def test_shared_options_of_the_last_phase_leave_other_recipes_alone():

@@ -32,7 +32,7 @@ def test_a_wrong_token_hurts_a_model_that_leans_on_its_prefix():
         corpus, embedding_dim=16, units=16, dropout=0.0, target_vocabulary="symbols"
     )
     model.compile(jit_compile=False)
-    model.fit(model.make_dataset(corpus), epochs=40, verbose=0)
+    model.fit(model.make_dataset(corpus).repeat(40), verbose=0)
     found = ss_keras.diagnose(model, corpus)
     assert found["teacher_forced"] == pytest.approx(100 * (6 + 1 / 3) / 7)
     assert found["free_running"] == pytest.approx(100 * (6 / 3 + 1) / 7)
