@@ -88,6 +88,12 @@ def test_two_starting_models_of_one_name_are_two_runs(corpus, tmp_path):
     assert len(folders) == 2
 
 
+def test_a_whole_number_names_one_run_however_it_is_typed(corpus, tmp_path):
+    runs = forking.Runs(tmp_path, (corpus, corpus), [])
+    whole, typed, other = (runs.folder(settings.Settings(floor=x)) for x in (0, 0.0, 0.5))
+    assert whole == typed != other
+
+
 def test_a_fork_is_the_run_that_its_flags_give(study, tmp_path):
     folder, data, _, results = study
     assert len(list(folder.glob("runs/*-until-0.5"))) == 1
