@@ -14,11 +14,6 @@ gc.freeze()
 gc.set_threshold(50_000)
 
 
-def pytest_collection_modifyitems(items):
-    """The longest tests go first, so that no worker waits for one at the end."""
-    items.sort(key=lambda item: item.path.stem not in ("test_comparison", "test_distribute"))
-
-
 @pytest.fixture(scope="session")
 def corpus():
     return toy_corpus()

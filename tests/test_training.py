@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -182,10 +181,8 @@ def test_the_clock_leaves_time_for_the_last_phase(train, tmp_path, monkeypatch, 
 def test_a_typed_length_replaces_the_files(train, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "run.toml").write_text('epochs = 9\noutput = "~/run"\n')
-    monkeypatch.setattr("ss_keras.training.train", started := mock.Mock())
     assert command(*train, "--config", tmp_path / "run.toml", "--steps", 1) == 0
-    chosen = started.call_args.args[0]
-    assert (chosen.epochs, chosen.steps, chosen.output) == (None, 1, tmp_path / "run")
+    assert [row["step"] for row in metrics(tmp_path / "run")] == [1]
 
 
 def test_a_starting_model_cannot_be_added_to_a_run(train, unbroken, copy):
