@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from ss_keras.errors import InputError, check_choice, check_number
-from ss_keras.tensors import project
+from ss_keras.tensors import constant, project
 
 KINDS = ("additive", "dot")
 
@@ -74,16 +74,19 @@ class Attention(keras.layers.Layer):
 
         `state` may have several consecutive rows, such as beams, for each row of the memory.
         """
+        keys, values = constant(memory.keys), constant(memory.values)
         rows, sources = tf.shape(state)[0], tf.shape(memory.keys)[0]
         query = project(tf.cast(state, memory.keys.dtype), self.query_kernel)
         query = tf.reshape(query, [sources, rows // tf.maximum(sources, 1), self.units])
         if self.kind == "additive":
-            hidden = tf.tanh(query[:, :, None] + memory.keys[:, None])
-            scores = tf.reduce_sum(hidden * tf.cast(self.score_kernel, hidden.dtype)[:, 0], -1)
+            hidden = tf.tanh(tf.expand_dims(query, 2) + tf.expand_dims(keys, 1))
+            vector = constant(self.score_kernel, hidden.dtype)
+            scores = tf.matmul(tf.reshape(hidden, [-1, self.units]), vector)
+            scores = tf.reshape(scores, tf.shape(hidden)[:3])
         else:
-            scores = tf.matmul(query, memory.keys, transpose_b=True) * self.units**-0.5
+            scores = tf.matmul(query, keys, transpose_b=True) * self.units**-0.5
         weights = tf.nn.softmax(tf.where(memory.mask[:, None], tf.cast(scores, tf.float32), -1e9))
-        context = tf.matmul(tf.cast(weights, memory.values.dtype), memory.values)
+        context = tf.matmul(tf.cast(weights, values.dtype), values)
         return (
             tf.reshape(tf.cast(context, state.dtype), [rows, self.output_size]),
             tf.reshape(weights, [rows, tf.shape(memory.keys)[1]]),

@@ -9,7 +9,7 @@ import tensorflow as tf
 from ss_keras import feeding
 from ss_keras.attention import Attention, Memory
 from ss_keras.errors import InputError, check_choice, check_number
-from ss_keras.tensors import lookup, project, rms_normalize
+from ss_keras.tensors import constant, lookup, project, rms_normalize
 
 
 class Noise(NamedTuple):
@@ -29,6 +29,7 @@ class Step(NamedTuple):
     states: list[tf.Tensor]
     fed: tf.Tensor | None = None  # [batch]: the token that was fed
     is_own: tf.Tensor | None = None  # [batch]: it was the model's own
+    log_normalizer: tf.Tensor | None = None  # [batch]: log Σ exp(logits)
 
 
 @keras.saving.register_keras_serializable("ss_keras")
@@ -138,7 +139,8 @@ class ScheduledSamplingCell(keras.layers.Layer):
 
     def logits(self, features: tf.Tensor, frozen: bool = False) -> tf.Tensor:
         products = project(features, self.output_table, transpose=True, frozen=frozen)
-        return tf.cast(products, tf.float32) + tf.cast(self.output_bias.value, tf.float32)
+        bias = constant(self.output_bias.value, tf.float32)
+        return tf.cast(products, tf.float32) + (tf.stop_gradient(bias) if frozen else bias)
 
     def step(
         self,
@@ -163,12 +165,16 @@ class ScheduledSamplingCell(keras.layers.Layer):
         word = tf.where(feed_own[:, None], own_word, self.embed(token))
         frozen_logits &= not feed.has_gradient
         step = self._advance(word, recurrent, memory, noise, training, frozen_logits)
-        probabilities = tf.nn.softmax(step.logits)
+        largest = tf.stop_gradient(tf.reduce_max(step.logits, -1, keepdims=True))
+        powers = tf.exp(step.logits - largest)
+        total = tf.reduce_sum(powers, -1, keepdims=True)
+        probabilities = powers * (1 / total)
         probabilities = probabilities if feed.has_gradient else tf.stop_gradient(probabilities)
         return step._replace(
             states=[tf.cast(probabilities, states[0].dtype), *step.states],
             fed=tf.where(feed_own, tf.cast(own_token, token.dtype), token),
             is_own=feed_own,
+            log_normalizer=tf.squeeze(largest + tf.math.log(total), -1),
         )
 
     def _advance(

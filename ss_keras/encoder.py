@@ -7,8 +7,9 @@ import tensorflow as tf
 
 from ss_keras import randomness
 from ss_keras.architecture import Architecture
+from ss_keras.loops import scan
 from ss_keras.recurrent import make_cell
-from ss_keras.tensors import lookup, project, rms_normalize, scan, swap_time_and_batch
+from ss_keras.tensors import lookup, project, rms_normalize, swap_time_and_batch
 from ss_keras.tokenizer import PADDING_ID
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from ss_keras.tensors import project
+from ss_keras.tensors import project, read
 
 
 class Decoded(NamedTuple):
@@ -26,13 +26,6 @@ class Totals(NamedTuple):
     sources: tf.Tensor | float = 0.0  # that were sampled from
 
 
-def log_normalizer(logits: tf.Tensor, probabilities: tf.Tensor) -> tf.Tensor:
-    """log Σ exp(logits), read off the largest entry, so that no second exp is needed."""
-    return tf.stop_gradient(
-        tf.reduce_max(logits, -1) - tf.math.log(tf.reduce_max(probabilities, -1))
-    )
-
-
 def cross_entropy(
     decoded: Decoded,
     table: tf.Tensor,
@@ -43,20 +36,31 @@ def cross_entropy(
     """The label-smoothed loss of each token, where logits = features · tableᵀ + bias.
 
     The loss is log Σ exp(logits), less the logits' mean under the smoothed target. The loop has
-    given the first term's value. Its gradient is that of the logits' mean under the softmax, with
-    the softmax held fixed. Both means are linear in the table, so the logits are never computed
-    again, and nothing as wide as the vocabulary is differentiated inside the loop.
+    given the first term's value, and its gradient by the logits is the softmax. The mean is linear
+    in the table. So the logits are never computed again, and nothing as wide as the vocabulary is
+    differentiated inside the loop.
     """
-    features = tf.cast(decoded.features, tf.float32)
+    features, dtype = tf.cast(decoded.features, tf.float32), decoded.features.dtype
+
+    @tf.custom_gradient
+    def normalizer(features: tf.Tensor, table: tf.Tensor, _: tf.Tensor) -> tuple:
+        def gradient(weights: tf.Tensor) -> list[tf.Tensor]:
+            softmax = tf.reshape(decoded.probabilities, [-1, table.shape[0]])
+            narrow, weights = tf.cast(softmax, dtype), tf.reshape(weights, [-1, 1])
+            weighted = tf.cast(weights * tf.reshape(features, [-1, table.shape[1]]), dtype)
+            expected = tf.cast(project(narrow, table), tf.float32)
+            return [
+                tf.reshape(weights * expected, tf.shape(features)),
+                tf.cast(tf.matmul(narrow, weighted, transpose_a=True), tf.float32),
+                tf.matmul(weights, softmax, transpose_a=True)[0],
+            ]
+
+        return tf.identity(decoded.log_normalizers), gradient
 
     def logit(row: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
         return tf.reduce_sum(features * row, -1) + offset
 
-    rows = tf.concat([table, bias[:, None]], -1)
-    expected = project(tf.cast(decoded.probabilities, decoded.features.dtype), rows)
-    expected = tf.cast(expected, tf.float32)
-    under_softmax = logit(expected[..., :-1], expected[..., -1])
-    normalizer = decoded.log_normalizers + (under_softmax - tf.stop_gradient(under_softmax))
+    table, bias = read(table), read(bias)
     target = logit(tf.gather(table, targets), tf.gather(bias, targets))
     uniform = logit(tf.reduce_mean(table, 0), tf.reduce_mean(bias))
-    return normalizer - (1 - smoothing) * target - smoothing * uniform
+    return normalizer(features, table, bias) - (1 - smoothing) * target - smoothing * uniform

@@ -11,10 +11,11 @@ from ss_keras.attention import Attention, Memory
 from ss_keras.cell import Noise, ScheduledSamplingCell
 from ss_keras.encoder import Encoder
 from ss_keras.feeding import Feed
-from ss_keras.loss import Decoded, cross_entropy, log_normalizer
+from ss_keras.loops import scan
+from ss_keras.loss import Decoded, cross_entropy
 from ss_keras.recurrent import make_cell
 from ss_keras.sampling import SamplingFlags
-from ss_keras.tensors import scan, swap_time_and_batch
+from ss_keras.tensors import swap_time_and_batch
 from ss_keras.tokenizer import PADDING_ID
 
 
@@ -103,7 +104,7 @@ class Network(keras.Model):
             out = self.decoder.step(
                 token, flag, states, memory, noise or None, frozen_logits=True, feed=feed
             )
-            normalizer = log_normalizer(out.logits, out.states[0])
+            normalizer = tf.stop_gradient(out.log_normalizer)
             declined = flag - tf.cast(out.is_own, tf.int32)
             return Decoded(out.features, out.states[0], normalizer, out.fed, declined), out.states
 

@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from ss_keras.architecture import Architecture
-from ss_keras.tensors import project
+from ss_keras.tensors import constant, project
 
 States = list[tf.Tensor]
 
@@ -29,7 +29,7 @@ class RecurrentCell(keras.layers.Layer):
         self.bias = self.add_weight((width,), "zeros", name="bias")
 
     def project_inputs(self, inputs: tf.Tensor) -> tf.Tensor:
-        return project(inputs, self.kernel) + tf.cast(self.bias.value, inputs.dtype)
+        return project(inputs, self.kernel) + constant(self.bias.value, inputs.dtype)
 
     def recur(self, projected: tf.Tensor, states: States) -> States:
         """The next states, of which the first is the output."""
@@ -54,9 +54,10 @@ class GRUCell(RecurrentCell):
             h_update, h_reset, h_new = tf.split(project(state, self.recurrent_kernel), 3, -1)
             h_new *= tf.sigmoid(x_reset + h_reset)
         else:
-            h_update, h_reset = tf.split(project(state, self.recurrent_kernel[:, :split]), 2, -1)
+            gates = project(state, lambda: self.recurrent_kernel[:, :split])
+            h_update, h_reset = tf.split(gates, 2, -1)
             reset = state * tf.sigmoid(x_reset + h_reset)
-            h_new = project(reset, self.recurrent_kernel[:, split:])
+            h_new = project(reset, lambda: self.recurrent_kernel[:, split:])
         new = tf.tanh(x_new + h_new)
         return [new + tf.sigmoid(x_update + h_update) * (state - new)]
 

@@ -11,8 +11,9 @@ from ss_keras import search
 from ss_keras.architecture import MAX_BEAM_SIZE, MAX_LENGTH
 from ss_keras.attention import Memory
 from ss_keras.errors import InputError, check_number
+from ss_keras.loops import scan
 from ss_keras.network import Network
-from ss_keras.tensors import scan, swap_time_and_batch
+from ss_keras.tensors import swap_time_and_batch
 from ss_keras.tokenizer import END_ID, PADDING_ID, START_ID, Tokenizer, valid_utf8
 
 # A row is cut to this before anything else looks at it.

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ss_keras import distribute, feeding, randomness
+from ss_keras import distribute, feeding, randomness, xla
 from ss_keras.errors import InputError, check_number
 from ss_keras.loss import Decoded, Totals
 from ss_keras.network import Network
@@ -58,6 +58,8 @@ class Trainer(Network):
         self._micro_batches = micro_batches
         if jit_compile == "auto":
             jit_compile = not kwargs.get("run_eagerly")
+        if jit_compile and self.compute_dtype == "float32":
+            distribute.outside_strategy(xla.prefer_onednn)
         with self.distribute_strategy.scope():
             if optimizer is None:
                 optimizer = default_optimizer(self.architecture, last_phase)
@@ -258,17 +260,27 @@ class Trainer(Network):
             logs, overall = strategy.experimental_local_results(logs)[0], self.get_metrics_result()
             return {name: overall.get(name, value) for name, value in logs.items()}
 
-        one_batch = self._function(on_replicas)
+        one_batch: Any = self._function(on_replicas)
+        needs_trace = self._distribute_strategy is None and not self.run_eagerly
 
         def run_batches(iterator: Iterator, most: float = math.inf) -> dict[str, tf.Tensor]:
+            nonlocal needs_trace
             logs = None
             for _, data in zip(range(int(min(self.steps_per_execution, most))), iterator):  # noqa: B905
+                if needs_trace:
+                    # For any shape at once. TensorFlow would first trace this batch's own.
+                    one_batch.get_concrete_function(tf.nest.map_structure(_any_shape, data))
+                    needs_trace = False
                 logs = one_batch(data)
             if logs is None:
                 raise StopIteration
             return logs
 
         return run_batches
+
+
+def _any_shape(x: Any) -> Any:
+    return tf.TensorSpec([None] * x.shape.rank, x.dtype) if isinstance(x, tf.Tensor) else x
 
 
 def _unpack(data: tuple) -> tuple[dict, tf.Tensor, tf.Tensor]:

@@ -1,0 +1,230 @@
+"""The loop over time, and its gradient.
+
+TensorFlow's own gradient of a loop keeps every intermediate value and a copy of each weight at
+every step, and adds up a weight's gradient from many thin products. Ours keeps only the states and
+the products. Going back, it runs the same step again with those products in place, so that only
+cheap operations are repeated, and it makes each weight's gradient in one product after the loop.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from ss_keras.tensors import Operations, read
+
+Step = Callable[[Any, Any], tuple[Any, Any]]
+_map = tf.nest.map_structure
+
+
+def scan(step: Step, state: Any, inputs: Any, defer: bool = False) -> Any:
+    """Runs `output, state = step(input, state)` over `[time, batch, ...]`, and stacks the outputs.
+
+    `inputs`, `state` and the outputs may be nested. Unlike `keras.layers.RNN`, it casts and masks
+    nothing. `step` must have no side effects.
+
+    With `defer` the gradient is ours. It reaches `state`, `inputs`, and what the step hands to
+    `project`, `lookup` and `constant`, but nothing else that the step closes over.
+    """
+    length = tf.shape(tf.nest.flatten(inputs)[0])[0]
+    finder = _Finder()
+    # This call finds the weights and the outputs. Its result is not used, so a graph drops it.
+    with (finder if defer else Operations()).in_place():
+        output, _ = step(_map(lambda x: x[0], inputs), state)
+    if defer:
+        return _scan_with_gradient(step, state, inputs, length, output, finder)
+    slices = _map(lambda x: _array(x[0], length).unstack(x), inputs)
+    outputs, _ = _loop(
+        lambda time, state: step(_map(lambda x: x.read(time), slices), state), state, output, length
+    )
+    return _stack(outputs)
+
+
+def _array(like: tf.Tensor, length: tf.Tensor) -> tf.TensorArray:
+    return tf.TensorArray(like.dtype, length, element_shape=like.shape, clear_after_read=False)
+
+
+def _stack(arrays: Any) -> Any:
+    return _map(lambda array: array.stack(), arrays)
+
+
+def _at(time: tf.Tensor | int, stacks: Any) -> Any:
+    return _map(lambda x: tf.gather(x, time), stacks)
+
+
+def _loop(
+    step: Step, state: Any, output: Any, length: tf.Tensor, backward: bool = False
+) -> tuple[Any, Any]:
+    """The arrays of what `step(time, state)` puts out, which is like `output`; the last state."""
+
+    def body(count: tf.Tensor, state: Any, arrays: Any) -> tuple[tf.Tensor, Any, Any]:
+        time = length - 1 - count if backward else count
+        output, state = step(time, state)
+        return count + 1, state, _map(lambda array, x: array.write(time, x), arrays, output)
+
+    first = (0, state, _map(lambda x: _array(x, length), output))
+    _, state, arrays = tf.while_loop(
+        lambda count, *_: count < length, body, first, maximum_iterations=length
+    )
+    return arrays, state
+
+
+class _Product:
+    """One `project` in a step. The kernel is read, cast and transposed once, before the loop."""
+
+    def __init__(self, kernel: Any, dtype: tf.DType, transpose: bool) -> None:
+        kernel = read(kernel, dtype)
+        self.weight = tf.transpose(kernel) if transpose else kernel
+        self._transposed = tf.transpose(self.weight)
+
+    def forward(self, x: tf.Tensor) -> tf.Tensor:
+        return tf.matmul(x, self.weight)
+
+    def input_gradient(self, gradient: tf.Tensor) -> tf.Tensor | None:
+        return tf.matmul(gradient, self._transposed)
+
+    def weight_gradient(self, xs: tf.Tensor, gradients: tf.Tensor) -> tf.Tensor:
+        rows, columns = self.weight.shape
+        xs, gradients = tf.reshape(xs, [-1, rows]), tf.reshape(gradients, [-1, columns])
+        return tf.matmul(xs, gradients, transpose_a=True)
+
+
+class _Lookup:
+    """One `lookup` in a step."""
+
+    def __init__(self, table: Any) -> None:
+        self.weight = read(table)
+
+    def forward(self, ids: tf.Tensor) -> tf.Tensor:
+        return tf.gather(self.weight, ids)
+
+    def input_gradient(self, gradient: tf.Tensor) -> tf.Tensor | None:
+        return None
+
+    def weight_gradient(self, ids: tf.Tensor, gradients: tf.Tensor) -> tf.Tensor:
+        return tf.math.unsorted_segment_sum(gradients, ids, self.weight.shape[0])
+
+
+_Use = _Product | _Lookup
+
+
+class _Finder(Operations):
+    """Lists what a step uses, in its order, with an example of each input and result."""
+
+    def __init__(self) -> None:
+        self.uses: list[_Use] = []
+        self.frozen: list[_Product] = []
+        self.constants: list[tf.Tensor] = []
+        self.inputs: list[tf.Tensor] = []
+        self.results: list[tf.Tensor] = []
+
+    def project(self, x: tf.Tensor, kernel: Any, transpose: bool, frozen: bool) -> tf.Tensor:
+        product = _Product(kernel, x.dtype, transpose)
+        if not frozen:
+            return self._note(product, x)
+        self.frozen.append(product)
+        return product.forward(x)
+
+    def lookup(self, ids: tf.Tensor, table: Any) -> tf.Tensor:
+        return self._note(_Lookup(table.value), ids)
+
+    def constant(self, value: Any, dtype: Any) -> tf.Tensor:
+        self.constants.append(read(value, dtype))
+        return self.constants[-1]
+
+    def _note(self, use: _Use, x: tf.Tensor) -> tf.Tensor:
+        self.uses.append(use)
+        self.inputs.append(x)
+        self.results.append(use.forward(x))
+        return self.results[-1]
+
+
+class _Pass(Operations):
+    """One call of a step. Given the results that its uses `had`, it does not compute them again."""
+
+    def __init__(self, found: _Finder, had: Sequence[tf.Tensor] | None = None) -> None:
+        self._uses, self._frozen, self._had = found.uses, iter(found.frozen), had
+        self.constants = [tf.identity(x) for x in found.constants]
+        self._constants = iter(self.constants)
+        self.inputs: list[tf.Tensor] = []
+        self.results: list[tf.Tensor] = []
+
+    def project(self, x: tf.Tensor, kernel: Any, transpose: bool, frozen: bool) -> tf.Tensor:
+        return tf.stop_gradient(next(self._frozen).forward(x)) if frozen else self._use(x)
+
+    def lookup(self, ids: tf.Tensor, table: Any) -> tf.Tensor:
+        return self._use(ids)
+
+    def constant(self, value: Any, dtype: Any) -> tf.Tensor:
+        return next(self._constants)
+
+    def _use(self, x: tf.Tensor) -> tf.Tensor:
+        index = len(self.inputs)
+        use = self._uses[index]
+
+        @tf.custom_gradient
+        def recall(x: tf.Tensor, result: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+            return tf.identity(result), lambda gradient: (use.input_gradient(gradient), gradient)
+
+        self.inputs.append(x)
+        self.results.append(use.forward(x) if self._had is None else recall(x, self._had[index]))
+        return self.results[-1]
+
+
+def _floats(nest: Any) -> list[tf.Tensor]:
+    return [x for x in tf.nest.flatten(nest) if x.dtype.is_floating]
+
+
+def _scan_with_gradient(
+    step: Step, state: Any, inputs: Any, length: tf.Tensor, output: Any, found: _Finder
+) -> Any:
+    def forward(time: tf.Tensor, carried: tuple) -> tuple[tuple, tuple]:
+        this, (now, state) = _Pass(found), carried
+        with this.in_place():
+            output, new_state = step(now, state)
+        # Sliced a step ahead. Fused with the step, the slicing would keep XLA from vectorising it.
+        following = _at(tf.minimum(time + 1, length - 1), inputs)
+        return (output, state, this.inputs, this.results), (following, new_state)
+
+    def backward(time: tf.Tensor, sums: tuple, kept: tuple, of_outputs: list) -> tuple:
+        """From the gradients of a step's outputs and new state, those of all that it read."""
+        now, (state, results) = _at(time, inputs), _map(lambda array: array.read(time), kept)
+        this = _Pass(found, results)
+        sources = (_floats(now), results, _floats(state), this.constants)
+        with tf.GradientTape(watch_accessed_variables=False) as tape, this.in_place():
+            tape.watch(sources)
+            # The tape takes a tensor that is given twice for one, and drops a gradient.
+            targets = [tf.identity(x) for x in _floats(step(now, state))]
+        of_inputs, of_results, of_state, of_constants = tape.gradient(
+            targets, sources, _at(time, of_outputs) + sums[0], unconnected_gradients="zero"
+        )
+        return (of_inputs, of_results), (of_state, _map(tf.add, sums[1], of_constants))
+
+    @tf.custom_gradient
+    def run(*_: tf.Tensor) -> tuple[list[tf.Tensor], Callable]:
+        first, examples = (_at(0, inputs), state), (output, state, found.inputs, found.results)
+        (outputs, states, used, results), _ = _loop(forward, first, examples, length)
+        stacked = _stack(tf.nest.flatten(outputs))
+
+        def gradient(*of_outputs: tf.Tensor) -> list[tf.Tensor]:
+            floats = [g for g, x in zip(of_outputs, stacked, strict=True) if x.dtype.is_floating]
+            arrays, (of_state, of_constants) = _loop(
+                lambda time, sums: backward(time, sums, (states, results), floats),
+                _map(tf.zeros_like, (_floats(state), found.constants)),
+                ([x[0] for x in _floats(inputs)], found.results),
+                length,
+                backward=True,
+            )
+            of_inputs, of_results = _stack(arrays)
+            of_weights = [
+                use.weight_gradient(xs, gradients)
+                for use, xs, gradients in zip(found.uses, _stack(used), of_results, strict=True)
+            ]
+            return [*of_inputs, *of_state, *of_constants, *of_weights]
+
+        return stacked, gradient
+
+    weights = [use.weight for use in found.uses]
+    return tf.nest.pack_sequence_as(
+        output, run(*_floats(inputs), *_floats(state), *found.constants, *weights)
+    )
