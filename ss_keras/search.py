@@ -18,6 +18,7 @@ from ss_keras.errors import check_number
 
 # The score of a slot that holds no sequence. It is finite, so that it can be sent as JSON.
 NO_SCORE = -1e9
+_BLOCK = 80
 
 
 class SearchResult(NamedTuple):
@@ -58,10 +59,10 @@ def greedy_search(
     def body(time: tf.Tensor, live: tuple, tokens: tf.Tensor, totals: tf.Tensor) -> tuple:
         sources, previous, state, memory = live
         logits, new_state = step(previous, state, *memory)
-        best, chosen = (x[:, 0] for x in tf.math.top_k(_log_softmax(logits)))
+        best, chosen = (x[:, 0] for x in tf.math.top_k(_softmax(logits)))
         places = tf.stack([sources, tf.fill(tf.shape(sources), time)], 1)
         tokens = tf.tensor_scatter_nd_update(tokens, places, chosen)
-        totals = tf.tensor_scatter_nd_add(totals, sources[:, None], best)
+        totals = tf.tensor_scatter_nd_add(totals, sources[:, None], tf.math.log(best))
         goes_on = tf.not_equal(chosen, end_id) & (time + 1 < tf.gather(limits, sources))
         live = _keep((sources, chosen, _like(state, new_state), memory), goes_on)
         return time + 1, live, tokens, totals
@@ -111,14 +112,9 @@ def beam_search(
 
     def body(time: tf.Tensor, live: _Live, state: Any, found: tuple) -> tuple:
         logits, new_state = step(tf.reshape(live.tokens[:, :, -1], [-1]), state, *live.memory)
-        count, beams = tf.unstack(tf.shape(live.log_probabilities))
-        size = tf.shape(logits)[-1]
-        totals = _log_softmax(logits) + tf.reshape(live.log_probabilities, [-1, 1])
-        totals, picks = tf.math.top_k(
-            tf.reshape(totals, [count, beams * size]), tf.minimum(beam_size, beams * size)
-        )
-        parents, chosen = picks // size, picks % size
-        tokens = tf.concat([tf.gather(live.tokens, parents, batch_dims=1), chosen[:, :, None]], -1)
+        totals, parents, chosen = _extend(live.log_probabilities, _softmax(logits), beam_size)
+        prefixes = tf.gather(tf.reshape(live.tokens, [-1, time + 1]), parents)
+        tokens = tf.concat([prefixes, tf.expand_dims(chosen, 2)], -1)
         ends = tf.equal(chosen, end_id) | (time + 1 >= live.limits[:, None])
 
         def record() -> tuple:
@@ -136,7 +132,7 @@ def beam_search(
         # At best, a live beam loses nothing more and is divided by the greatest length.
         can_win = normalize(tf.reduce_max(totals, 1), live.limits) > best_scores[:, -1]
         live = live._replace(tokens=tokens, log_probabilities=totals, best_scores=best_scores)
-        live, rows = _keep((live, parents + tf.range(count)[:, None] * beams), can_win)
+        live, rows = _keep((live, parents), can_win)
         state = _gather(_like(state, new_state), tf.reshape(rows, [-1]))
         return time + 1, live, state, found
 
@@ -168,8 +164,37 @@ def _limits(state: Any, max_length: int | tf.Tensor, length_penalty: float) -> t
     return tf.broadcast_to(tf.maximum(tf.cast(max_length, tf.int32), 1), batch)
 
 
-def _log_softmax(logits: tf.Tensor) -> tf.Tensor:
-    return tf.nn.log_softmax(tf.cast(logits, tf.float32))
+def _softmax(logits: tf.Tensor) -> tf.Tensor:
+    """It is much faster than `log_softmax`, and only a few of its logarithms are needed."""
+    return tf.nn.softmax(tf.cast(logits, tf.float32))
+
+
+def _extend(totals: tf.Tensor, probabilities: tf.Tensor, k: int) -> tuple[tf.Tensor, ...]:
+    """Each source's `k` best continuations: their log-probabilities, rows of the state, and tokens.
+
+    `top_k` is slow, and a maximum is fast. So the vocabulary is cut into blocks, and only the `k`
+    blocks with the greatest maxima are looked into. The best `k` tokens can be nowhere else.
+    """
+    size = probabilities.shape[-1] or tf.shape(probabilities)[-1]
+    blocks = -(-size // _BLOCK)
+    if tf.is_tensor(size) or size % _BLOCK:
+        probabilities = tf.pad(probabilities, [[0, 0], [0, blocks * _BLOCK - size]])
+    count, beams = tf.unstack(tf.shape(totals))
+    probabilities = tf.reshape(probabilities, [-1, _BLOCK])
+
+    def best(probabilities: tf.Tensor, totals: tf.Tensor, most: tf.Tensor) -> tuple:
+        scores = tf.math.log(probabilities) + tf.expand_dims(totals, 2)
+        return tf.math.top_k(tf.reshape(scores, [count, -1]), tf.minimum(k, most))
+
+    maxima = tf.reshape(tf.reduce_max(probabilities, 1), [count, beams, blocks])
+    _, picks = best(maxima, totals, beams * blocks)
+    # As rows of `probabilities`.
+    picks += tf.expand_dims(tf.range(count) * (beams * blocks), 1)
+    totals = tf.gather(tf.reshape(totals, [-1]), picks // blocks)
+    totals, places = best(tf.gather(probabilities, picks), totals, beams * size)
+    picks = tf.gather(picks, places // _BLOCK, batch_dims=1)
+    tokens = tf.minimum(picks % blocks * _BLOCK + places % _BLOCK, size - 1)
+    return totals, picks // blocks, tokens
 
 
 def _like(state: Any, new_state: Any) -> Any:

@@ -23,7 +23,8 @@ class Operations:
         return tf.stop_gradient(product) if frozen else product
 
     def lookup(self, ids: tf.Tensor, table: Any) -> tf.Tensor:
-        return tf.gather(table.value, ids)
+        # A gather from the variable itself would make every later read of it a copy.
+        return tf.gather(read(table.value), ids)
 
     def constant(self, value: Any, dtype: Any) -> tf.Tensor:
         return read(value, dtype)
