@@ -107,7 +107,8 @@ class Batches:
         for bucket in self._buckets:
             bucket.file.flush()
             mean_length = max(bucket.num_tokens / bucket.num_pairs, bucket.target_width / 2)
-            rows = batch_size or max(1, round(batch_tokens / mean_length))
+            # Even, so that a batch halves with no row of padding.
+            rows = batch_size or max(1, 2 * round(batch_tokens / mean_length / 2))
             bucket.num_batches = math.ceil(bucket.num_pairs / rows)
             rows = math.ceil(bucket.num_pairs / bucket.num_batches)
             bucket.rows = row_multiple * math.ceil(rows / row_multiple)

@@ -45,15 +45,14 @@ def cross_entropy(
     @tf.custom_gradient
     def normalizer(features: tf.Tensor, table: tf.Tensor, _: tf.Tensor) -> tuple:
         def gradient(weights: tf.Tensor) -> list[tf.Tensor]:
-            softmax = tf.reshape(decoded.probabilities, [-1, table.shape[0]])
-            narrow, weights = tf.cast(softmax, dtype), tf.reshape(weights, [-1, 1])
-            weighted = tf.cast(weights * tf.reshape(features, [-1, table.shape[1]]), dtype)
-            expected = tf.cast(project(narrow, table), tf.float32)
-            return [
-                tf.reshape(weights * expected, tf.shape(features)),
-                tf.cast(tf.matmul(narrow, weighted, transpose_a=True), tf.float32),
-                tf.matmul(weights, softmax, transpose_a=True)[0],
-            ]
+            size, width = table.shape
+            softmax = tf.cast(tf.reshape(decoded.probabilities, [-1, size]), dtype)
+            expected = tf.reshape(tf.cast(project(softmax, table), tf.float32), tf.shape(features))
+            # The bias is the weight of a feature that is always 1.
+            padded = tf.pad(features, [[0, 0], [0, 0], [0, 1]], constant_values=1)
+            weighted = tf.cast(tf.reshape(weights[..., None] * padded, [-1, width + 1]), dtype)
+            both = tf.cast(tf.matmul(weighted, softmax, transpose_a=True), tf.float32)
+            return [weights[..., None] * expected, tf.transpose(both[:-1]), both[-1]]
 
         return tf.identity(decoded.log_normalizers), gradient
 

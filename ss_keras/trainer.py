@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ss_keras import distribute, feeding, randomness, xla
+from ss_keras import distribute, feeding, parts, randomness, xla
 from ss_keras.errors import InputError, check_number
 from ss_keras.loss import Decoded, Totals
 from ss_keras.network import Network
@@ -16,6 +16,8 @@ from ss_keras.optimizer import default_optimizer
 from ss_keras.run_length import RunLength
 from ss_keras.sentence_loss import SentenceLoss
 from ss_keras.tokenizer import PADDING_ID
+
+_WIDE = 512
 
 
 class Trainer(Network):
@@ -189,14 +191,26 @@ class Trainer(Network):
                 tracker.update_state(mean, totals.sources)
             return [*gradients, totals.declined]
 
-        if self._micro_batches == 1:
-            *gradients, declined = run(0, x, y, weights)
-        else:
+        batch = (x, y, weights)
+        if self._micro_batches > 1:
             shapes = [*(weight.shape for weight in self.trainable_weights), ()]
-            *gradients, declined = _accumulate(run, (x, y, weights), self._micro_batches, shapes)
+            *gradients, declined = parts.in_turn(run, batch, self._micro_batches, shapes)
+        elif self._takes_halves:
+            *gradients, declined = parts.at_once(run, batch, 2)
+        else:
+            *gradients, declined = run(0, *batch)
         self.sampling_flags._withdraw(declined)
         self._compiled_apply(replicas.all_reduce("SUM", gradients))
         return self.get_metrics_result()
+
+    @property
+    def _takes_halves(self) -> bool:
+        """One step of a narrow model cannot keep two cores busy, but its halves side by side can.
+
+        It does not ask how many cores there are, so that they do not decide the dropout masks.
+        """
+        on_cpu = self._distribute_strategy is None and not tf.config.list_logical_devices("GPU")
+        return on_cpu and self.jit_compile and self.architecture.units < _WIDE
 
     def test_step(self, data: tuple) -> dict[str, tf.Tensor]:
         x, y, weights = _unpack(data)
@@ -309,18 +323,3 @@ def _per_token(loss: Any) -> Callable[[tf.Tensor, tf.Tensor], tf.Tensor] | None:
             "keras.losses.SparseCategoricalCrossentropy(from_logits=True)."
         )
     return loss.call if isinstance(loss, keras.losses.Loss) else loss
-
-
-def _accumulate(run: Callable, batch: Any, parts: int, shapes: list) -> list[tf.Tensor]:
-    """Sums `run(index, *part)` over equal parts of the batch, one after the other."""
-    rows = tf.shape(batch[1])[0]
-    size = (rows + parts - 1) // parts
-    batch = tf.nest.map_structure(lambda x: tf.pad(x, [[0, size * parts - rows], [0, 0]]), batch)
-
-    def body(index: tf.Tensor, totals: list[tf.Tensor]) -> tuple:
-        part = tf.nest.map_structure(lambda x: x[index * size : (index + 1) * size], batch)
-        gradients = zip(totals, run(index, *part), strict=True)
-        return index + 1, [total + tf.reshape(more, total.shape) for total, more in gradients]
-
-    zeros = [tf.zeros(shape) for shape in shapes]
-    return tf.while_loop(lambda i, _: i < parts, body, (0, zeros), parallel_iterations=1)[1]
