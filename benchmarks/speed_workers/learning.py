@@ -1,6 +1,7 @@
 """Trains a system until it reaches the goal, and counts the target tokens that took."""
 
 import json
+import math
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,6 +12,9 @@ NEAR_BLEU = task.GOAL_BLEU - 4
 CHECKS_PER_EPOCH_WHEN_NEAR = 4
 VALIDATION_BATCH_SIZE = 64
 WARM_UP_SHARE, DECAY_SHARE = 0.03, 0.6
+# Speed is timed at a constant ε, but learning with one from the first step makes OpenNMT-tf repeat
+# words without end. So ε follows an inverse sigmoid, which this brings to 0.75 as the run ends.
+SIGMOID_K = 555
 
 
 class Progress:
@@ -58,3 +62,8 @@ class Progress:
 def rate_factor(share: float) -> float:
     """The shape of our own learning rate, at this share of the run. The peers are given it too."""
     return max(0.0, min(1.0, share / WARM_UP_SHARE, (1 - share) / DECAY_SHARE))
+
+
+def epsilon(batches: float) -> float:
+    """OpenNMT-tf's `inverse_sigmoid` schedule, which we are given too."""
+    return SIGMOID_K / (SIGMOID_K + math.exp(batches / SIGMOID_K))
