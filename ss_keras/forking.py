@@ -35,8 +35,6 @@ class Runs:
         # Only what was chosen, so that a name outlasts a release that adds a setting.
         defaults = dataclasses.asdict(Settings())
         chosen = {k: v for k, v in manifest["settings"].items() if v != defaults[k]}
-        # Python may give 0 where the command line gives 0.0.
-        chosen |= {k: int(v) for k, v in chosen.items() if isinstance(v, float) and v.is_integer()}
         text = json.dumps([manifest["data"], chosen], sort_keys=True)
         return (
             self._folder / f"seed-{settings.seed}-{hashlib.sha256(text.encode()).hexdigest()[:10]}"

@@ -189,11 +189,11 @@ def _scan_with_gradient(
     def backward(time: tf.Tensor, sums: tuple, kept: tuple, of_outputs: list) -> tuple:
         """From the gradients of a step's outputs and new state, those of all that it read."""
         now, (state, results) = _at(time, inputs), _map(lambda array: array.read(time), kept)
-        this = _Pass(found, results)
+        # Copies, here and below: a tape cannot tell two uses of one tensor apart.
+        this, state = _Pass(found, results), _map(tf.identity, state)
         sources = (_floats(now), results, _floats(state), this.constants)
         with tf.GradientTape(watch_accessed_variables=False) as tape, this.in_place():
             tape.watch(sources)
-            # The tape takes a tensor that is given twice for one, and drops a gradient.
             targets = [tf.identity(x) for x in _floats(step(now, state))]
         of_inputs, of_results, of_state, of_constants = tape.gradient(
             targets, sources, _at(time, of_outputs) + sums[0], unconnected_gradients="zero"

@@ -85,6 +85,7 @@ def beam_search(
     beam_size: int = 5,
     num_results: int = 1,
     length_penalty: float = 1.0,
+    lookahead: int | None = None,
     memory: Any = None,
 ) -> SearchResult:
     """Keeps the `beam_size` best continuations at each step, until none of them can win.
@@ -99,10 +100,14 @@ def beam_search(
         num_results: How many sequences to return, best first. If fewer were found, the other
             slots have length 0 and the score -1e9.
         length_penalty: A score is the log-probability over the length to this power.
+        lookahead: Also gives up once no beam could win within this many more tokens. That saves
+            steps, but may miss a better sequence.
         memory: What `step` reads and does not change, such as `cell.prepare_memory(...)`.
     """
     check_number("beam_size", beam_size, 1, whole=True)
     check_number("num_results", num_results, 1, beam_size, whole=True)
+    if lookahead is not None:
+        check_number("lookahead", lookahead, 1, whole=True)
     limits = _limits(state, max_length, length_penalty)
     batch, width = tf.shape(limits)[0], tf.maximum(tf.reduce_max(limits), 0)
 
@@ -111,10 +116,10 @@ def beam_search(
         return tf.where(log_probabilities > NO_SCORE / 2, scores, NO_SCORE)
 
     def body(time: tf.Tensor, live: _Live, state: Any, found: tuple) -> tuple:
-        logits, new_state = step(tf.reshape(live.tokens[:, :, -1], [-1]), state, *live.memory)
+        prefixes = tf.reshape(live.tokens, [-1, time + 1])
+        logits, new_state = step(tf.gather(prefixes, time, axis=1), state, *live.memory)
         totals, parents, chosen = _extend(live.log_probabilities, _softmax(logits), beam_size)
-        prefixes = tf.gather(tf.reshape(live.tokens, [-1, time + 1]), parents)
-        tokens = tf.concat([prefixes, tf.expand_dims(chosen, 2)], -1)
+        tokens = tf.concat([tf.gather(prefixes, parents), tf.expand_dims(chosen, 2)], -1)
         ends = tf.equal(chosen, end_id) | (time + 1 >= live.limits[:, None])
 
         def record() -> tuple:
@@ -130,7 +135,8 @@ def beam_search(
         best_scores, found = tf.cond(tf.reduce_any(ends), record, lambda: (live.best_scores, found))
         totals = tf.where(ends, NO_SCORE, totals)
         # At best, a live beam loses nothing more and is divided by the greatest length.
-        can_win = normalize(tf.reduce_max(totals, 1), live.limits) > best_scores[:, -1]
+        longest = tf.minimum(live.limits, time + 1 + lookahead) if lookahead else live.limits
+        can_win = normalize(tf.reduce_max(totals, 1), longest) > tf.reduce_min(best_scores, 1)
         live = live._replace(tokens=tokens, log_probabilities=totals, best_scores=best_scores)
         live, rows = _keep((live, parents), can_win)
         state = _gather(_like(state, new_state), tf.reshape(rows, [-1]))

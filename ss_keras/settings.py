@@ -141,6 +141,11 @@ class Settings(Pairs):
             check_choice(flag(name), value, _CHOICES[name])
         for name, value in self.given(*_RANGES).items():
             check_number(flag(name), value, **_RANGES[name])
+        for field in dataclasses.fields(self):
+            # Python may give 0 where the command line gives 0.0, and the two are one run.
+            value = getattr(self, field.name)
+            if field.type in (float, float | None) and type(value) is int:
+                object.__setattr__(self, field.name, float(value))
         for names in _ALTERNATIVES:
             if len(given := self.given(*names)) > 1:
                 raise InputError(f"Give only one of {' and '.join(map(flag, given))}.")

@@ -20,6 +20,8 @@ from ss_keras.tokenizer import END_ID, PADDING_ID, START_ID, Tokenizer, valid_ut
 MAX_INPUT_BYTES = 8192
 # An output may be this many tokens longer than the length ratio alone would allow.
 LENGTH_MARGIN = 10
+# A beam is given up when this many more tokens, at no cost, would not make it win.
+_LOOKAHEAD = 8
 _BATCH_ROWS = 128
 _BATCH_CHARACTERS = 16_000
 # What Python's `str.strip` removes, as the corpus reader does.
@@ -82,7 +84,7 @@ class Signatures:
 
     def _n_best(self, text: tf.Tensor) -> Outputs:
         source, size = self._read(text, self._source_tokenizer), self._decoding.beam_size
-        found = self._search(search.beam_search, source, beam_size=size, num_results=size)
+        found = self._beams(source, size, num_results=size)
         found = _blank_where(found, tf.equal(source.lengths, 1)[:, None], tf.range(size) > 0)
         batch, _, width = tf.unstack(tf.shape(found.tokens))
         texts = self._spell(tf.reshape(found.tokens, [batch * size, width]))
@@ -158,7 +160,7 @@ class Signatures:
         bias = tf.reduce_sum(never, 0) * search.NO_SCORE
         return memory, self._network.decoder.search_state(states), bias
 
-    def _search(self, method: Callable, source: _Text, **options: int) -> search.SearchResult:
+    def _search(self, method: Callable, source: _Text, **options: Any) -> search.SearchResult:
         memory, state, bias = self._start(source)
 
         def step(tokens: tf.Tensor, state: Any, memory: Memory) -> tuple[tf.Tensor, Any]:
@@ -180,12 +182,17 @@ class Signatures:
             **options,
         )
 
+    def _beams(self, source: _Text, size: int, num_results: int = 1) -> search.SearchResult:
+        # A penalty above 1 asks for long outputs, which may well win late.
+        lookahead = _LOOKAHEAD if self._decoding.length_penalty <= 1 else None
+        options = {"beam_size": size, "num_results": num_results, "lookahead": lookahead}
+        return self._search(search.beam_search, source, **options)
+
     def _best(self, source: _Text, beam_size: int) -> search.SearchResult:
         if beam_size == 1:
             found = self._search(search.greedy_search, source)
         else:
-            beams = self._search(search.beam_search, source, beam_size=beam_size)
-            found = search.SearchResult(*(x[:, 0] for x in beams))
+            found = search.SearchResult(*(x[:, 0] for x in self._beams(source, beam_size)))
         return _blank_where(found, tf.equal(source.lengths, 1))
 
     def _force(self, source: _Text, target: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 
 from ss_keras import InputError, beam_search, greedy_search
+from ss_keras.search import _extend
 
 SIZE, START, END, STATES, SOURCES = 4, 0, 1, 97, 6
 IDS = {"start_id": START, "end_id": END}
@@ -83,6 +84,32 @@ def test_stopping_early_loses_nothing(beam_size, num_results, length_penalty):
     assert_found(found, expected)
 
 
+@pytest.mark.parametrize("size", [79, 80, 81, 800, 1003])
+def test_blocks_give_the_continuations_that_a_full_sort_gives(size):
+    rng = np.random.default_rng(size)
+    totals, probabilities = -rng.random((4, 3)), 0.01 + rng.random((4, 3, size))
+    probabilities[0, 1, -5:] += 9  # all of the best in one block, and that the last
+    scores = (totals[..., None] + np.log(probabilities)).reshape(4, -1)
+    order = np.argsort(-scores)[:, :5]
+    given = (tf.constant(x, tf.float32) for x in (totals, probabilities.reshape(12, -1)))
+    found, rows, tokens = _extend(*given, 5)
+    np.testing.assert_allclose(found, np.take_along_axis(scores, order, 1), atol=1e-6)
+    np.testing.assert_array_equal(rows, order // size + 3 * np.arange(4)[:, None])
+    np.testing.assert_array_equal(tokens, order % size)
+
+
+@pytest.mark.parametrize(("lookahead", "length"), [(None, 12), (7, 12), (6, 1)])
+def test_lookahead_gives_up_a_beam_that_would_win_only_later(lookahead, length):
+    def costly_then_free(tokens, time):
+        # Ending at once scores -0.22. Going on costs 1.61, so 8 tokens would make up for it.
+        first = tf.math.log([0, 0.8, 0.2, 0])
+        later = 50 * tf.one_hot(tf.where(time < 11, 2, END), SIZE)
+        return tf.where(time[:, None] == 0, first, later), time + 1
+
+    options = {"max_length": 20, "lookahead": lookahead, **IDS}
+    assert beam_search(costly_then_free, tf.constant([0]), **options).lengths == [[length]]
+
+
 @pytest.mark.parametrize("length_penalty", [0, 0.6])
 def test_greedy_search_is_a_beam_of_one(length_penalty):
     greedy = search(greedy_search, limits=2 * LIMITS, length_penalty=length_penalty)
@@ -132,7 +159,13 @@ def test_a_forbidden_token_is_never_returned():
 
 @pytest.mark.parametrize(
     "options",
-    [{"beam_size": 0}, {"num_results": 6}, {"length_penalty": -1}, {"max_length": 0}],
+    [
+        {"beam_size": 0},
+        {"num_results": 6},
+        {"length_penalty": -1},
+        {"max_length": 0},
+        {"lookahead": 0},
+    ],
     ids=str,
 )
 def test_mistakes_are_named(options):
