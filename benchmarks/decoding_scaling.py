@@ -1,11 +1,14 @@
 """Measures how the time and memory of translating grow with the number and the length of lines.
 
-    python benchmarks/decoding_scaling.py run/model.keras test.de
+    python benchmarks/decoding_scaling.py run/model.keras train.de
 
 A model of short sentences would end early on a long line, which would hide the cost. So the end
 token is forbidden here, and every output runs to its limit. Each case has a process of its own.
-It exits with 1 if ten times the lines cost more for each, or if an output token's cost grows as
-fast as the length: only its attention should. It needs Linux.
+Memory is what translating adds to the peak of a process that has loaded the model. It needs Linux.
+
+It exits with 1 if ten times the lines take more time for each token, or much more memory. Ten times
+the length may take ten times the memory, and four times the time for each token: attention, which
+has to grow with the source, is under a third of the usual step.
 """
 
 import argparse
@@ -16,11 +19,16 @@ import time
 from pathlib import Path
 
 CASES = {"The usual": (1, 1), "Ten times the lines": (10, 1), "Ten times the length": (1, 10)}
-NOISE = 1.3
+# The most that each case may multiply the time for a token, and the memory, with room for noise.
+BOUNDS = ((1.3, 2), (4, 10))
+
+
+def peak_megabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
 
 
 def measure(path: Path, lines: list[str]) -> tuple[int, float, float]:
-    """The output tokens, the seconds, and the peak megabytes."""
+    """The output tokens, the seconds, and the added megabytes."""
     from ss_keras import storage
     from ss_keras.architecture import MAX_LENGTH
     from ss_keras.signatures import LENGTH_MARGIN, run_signature
@@ -32,7 +40,7 @@ def measure(path: Path, lines: list[str]) -> tuple[int, float, float]:
     model.decoder.output_bias.assign(bias)
     signature = model._signature(None)
     run_signature(signature, lines[:1])
-    began = time.perf_counter()
+    before, began = peak_megabytes(), time.perf_counter()
     _, cut = run_signature(signature, lines)
     seconds = time.perf_counter() - began
     if len(cut) < len(lines):
@@ -40,7 +48,7 @@ def measure(path: Path, lines: list[str]) -> tuple[int, float, float]:
     lengths = model.source_tokenizer.tokenize(lines).row_lengths().numpy() + 1
     limits = lengths * (model.architecture.max_length_ratio or MAX_LENGTH) + LENGTH_MARGIN
     tokens = int(limits.astype(int).clip(max=MAX_LENGTH).sum())
-    return tokens, seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+    return tokens, seconds, peak_megabytes() - before
 
 
 def main() -> None:
@@ -51,13 +59,13 @@ def main() -> None:
     arguments = parser.parse_args()
     sentences = [line for line in arguments.source.read_text("utf-8").splitlines() if line.strip()]
 
-    print("| Input | Lines | Output tokens | Seconds | µs a token | Peak memory, MB |")
+    print("| Input | Lines | Output tokens | Seconds | µs a token | Added memory, MB |")
     print("|---" * 6 + "|")
     costs, peaks = [], []
     for name, (more, longer) in CASES.items():
         lines = [
             " ".join(sentences[(row + n) % len(sentences)] for n in range(longer))
-            for row in [*range(arguments.lines)] * more
+            for row in range(arguments.lines * more)
         ]
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             tokens, seconds, megabytes = pool.apply(measure, (arguments.model, lines))
@@ -68,10 +76,9 @@ def main() -> None:
             f"| {megabytes:,.0f} |",
             flush=True,
         )
-    if costs[1] > NOISE * costs[0] or costs[2] > 10 * costs[0]:
-        sys.exit("Failed: the time grew faster than the job.")
-    if max(peaks) > NOISE * peaks[0]:
-        sys.exit(f"Failed: the memory grew {max(peaks) / peaks[0]:.2f} times.")
+    for name, cost, peak, bound in zip([*CASES][1:], costs[1:], peaks[1:], BOUNDS, strict=True):
+        if cost > bound[0] * costs[0] or peak > bound[1] * peaks[0]:
+            sys.exit(f"Failed: {name.lower()} cost more than the job needs.")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """The fastest teacher-forced step that we know: the baseline for what sampling costs.
 
 `Seq2Seq` with ε = 1 would be no baseline, since it runs the same compiled step as with any ε. Here
-the loop holds no softmax and no argmax, and the embeddings and the logits are each made at once.
+the loop holds only the recurrence and the attention. The words' projection, the readout and the
+softmax are each made at once, for all steps. It is written for one GRU layer, as both presets have.
 """
 
 import tensorflow as tf
@@ -9,6 +10,7 @@ import tensorflow as tf
 from ss_keras import randomness
 from ss_keras.loops import scan
 from ss_keras.loss import Decoded
+from ss_keras.tensors import constant, project, rms_normalize
 from ss_keras.trainer import Trainer
 
 
@@ -20,15 +22,24 @@ class TeacherForced(Trainer):
         tokens = tf.transpose(x["decoder_input"])
         noise = self._noise(tokens, randomness.fold(key, -1))
 
-        def step(word: tf.Tensor, states: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
-            # Nothing reads the step's own logits, so they are never computed.
-            out = self.decoder._advance(word, states, memory, frozen_logits=True)
-            return out.features, out.states
+        decoder, cell, paddle = self.decoder, self.decoder.cell, self.architecture.paddle
+        split = decoder.attention.output_size
 
-        words = self.decoder.embed(tokens) * noise.word
-        features = scan(step, self.decoder.search_state(first_states), words, defer)
+        def step(projected: tf.Tensor, states: list[tf.Tensor]) -> tuple[list, list]:
+            context = decoder.attention.attend(states[0], memory)[0] if paddle else states[1]
+            projected += project(context, lambda: cell.kernel[:split])
+            states = cell.recur(projected, states[:1])
+            states += [] if paddle else [decoder.attention.attend(states[0], memory)[0]]
+            return states, states
+
+        words = decoder.embed(tokens) * noise.word
+        projected = project(words, cell.kernel[split:]) + constant(cell.bias, words.dtype)
+        features, *contexts = scan(step, decoder.search_state(first_states), projected, defer)
+        if not paddle:
+            features = project(tf.concat([features, *contexts, words], -1), decoder.readout_kernel)
+            features = rms_normalize(features, decoder.readout_gain)
         features *= noise.features
-        logits = self.decoder.logits(features, frozen=True)
+        logits = decoder.logits(features, frozen=True)
         largest = tf.reduce_max(logits, -1, keepdims=True)
         powers = tf.exp(logits - largest)
         total = tf.reduce_sum(powers, -1, keepdims=True)

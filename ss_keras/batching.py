@@ -107,7 +107,7 @@ class Batches:
         for bucket in self._buckets:
             bucket.file.flush()
             mean_length = max(bucket.num_tokens / bucket.num_pairs, bucket.target_width / 2)
-            # Even, so that a batch halves with no row of padding.
+            # An even number halves with no row of padding.
             rows = batch_size or max(1, 2 * round(batch_tokens / mean_length / 2))
             bucket.num_batches = math.ceil(bucket.num_pairs / rows)
             rows = math.ceil(bucket.num_pairs / bucket.num_batches)

@@ -161,6 +161,12 @@ class WhenConfident(Feed):
         return cls(config["threshold"], keras.saving.deserialize_keras_object(config["feed"]))
 
 
+def is_ours(feed: Feed) -> bool:
+    """Whether it is known to hold no weight and to draw nothing, so that it can be run again."""
+    inner = feed.feed if isinstance(feed, WhenConfident) else None
+    return type(feed).__module__ == __name__ and (inner is None or is_ours(inner))
+
+
 def checked(feed: Feed | None) -> Feed:
     """A `feed` argument, or its default."""
     if not isinstance(feed, Feed | None):

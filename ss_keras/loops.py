@@ -24,7 +24,8 @@ def scan(step: Step, state: Any, inputs: Any, defer: bool = False) -> Any:
     nothing. `step` must have no side effects.
 
     With `defer` the gradient is ours. It reaches `state`, `inputs`, and what the step hands to
-    `project`, `lookup` and `constant`, but nothing else that the step closes over.
+    `project`, `lookup` and `constant`, but nothing else that the step closes over. The step is
+    run twice, so it must draw no random numbers.
     """
     length = tf.shape(tf.nest.flatten(inputs)[0])[0]
     finder = _Finder()

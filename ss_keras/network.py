@@ -10,7 +10,7 @@ from ss_keras.architecture import Architecture
 from ss_keras.attention import Attention, Memory
 from ss_keras.cell import Noise, ScheduledSamplingCell
 from ss_keras.encoder import Encoder
-from ss_keras.feeding import Feed
+from ss_keras.feeding import Feed, is_ours
 from ss_keras.loops import scan
 from ss_keras.loss import Decoded, cross_entropy
 from ss_keras.recurrent import make_cell
@@ -111,6 +111,7 @@ class Network(keras.Model):
         softmax, *states = self.decoder.start_state(first_states)
         # In half precision, the largest probabilities would tie.
         states = [tf.cast(softmax, tf.float32), *states]
+        defer = defer and is_ours(feed or self.decoder.feed)
         decoded = scan(step, states, (tokens, flags, noise), defer)
         return decoded._replace(probabilities=tf.stop_gradient(decoded.probabilities))
 

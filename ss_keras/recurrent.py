@@ -29,7 +29,7 @@ class RecurrentCell(keras.layers.Layer):
         self.bias = self.add_weight((width,), "zeros", name="bias")
 
     def project_inputs(self, inputs: tf.Tensor) -> tf.Tensor:
-        return project(inputs, self.kernel) + constant(self.bias.value, inputs.dtype)
+        return project(inputs, self.kernel) + constant(self.bias, inputs.dtype)
 
     def recur(self, projected: tf.Tensor, states: States) -> States:
         """The next states, of which the first is the output."""

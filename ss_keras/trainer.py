@@ -279,22 +279,18 @@ class Trainer(Network):
 
         def run_batches(iterator: Iterator, most: float = math.inf) -> dict[str, tf.Tensor]:
             nonlocal needs_trace
+            if needs_trace and isinstance(iterator, tf.data.Iterator):
+                # For all of the dataset's shapes. TensorFlow would first trace one batch's own.
+                one_batch.get_concrete_function(iterator.element_spec)
+                needs_trace = False
             logs = None
             for _, data in zip(range(int(min(self.steps_per_execution, most))), iterator):  # noqa: B905
-                if needs_trace:
-                    # For any shape at once. TensorFlow would first trace this batch's own.
-                    one_batch.get_concrete_function(tf.nest.map_structure(_any_shape, data))
-                    needs_trace = False
                 logs = one_batch(data)
             if logs is None:
                 raise StopIteration
             return logs
 
         return run_batches
-
-
-def _any_shape(x: Any) -> Any:
-    return tf.TensorSpec([None] * x.shape.rank, x.dtype) if isinstance(x, tf.Tensor) else x
 
 
 def _unpack(data: tuple) -> tuple[dict, tf.Tensor, tf.Tensor]:

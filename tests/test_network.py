@@ -11,6 +11,7 @@ from toy import randomize, toy_corpus, toy_model
 import ss_keras
 from ss_keras import recurrent
 from ss_keras.architecture import Architecture
+from ss_keras.feeding import WhenConfident
 from ss_keras.tokenizer import START_ID
 
 SOURCE = np.array([[5, 9, 7, 2], [8, 2, 0, 0], [6, 4, 2, 0]], "int32")
@@ -175,8 +176,8 @@ WEIGHTS = tf.constant(IS_TOKEN * np.linspace(0.5, 1.5, TARGET.size).reshape(3, 4
 SCALE = tf.constant(0.25)
 
 
-def fast_gradients(model, jit_compile=None):
-    model.compile("sgd")
+def fast_gradients(model, jit_compile=None, feed=None):
+    model.compile("sgd", feed=feed)
     x, key = model._draw({**X, "flags": FLAGS}, training=True)
     function = model._gradients
     if jit_compile is not None:
@@ -212,3 +213,38 @@ def test_the_training_step_has_the_loss_and_gradients_of_a_plain_eager_tape(vari
     for weight, actual, wanted in zip(model.trainable_weights, gradients, expected, strict=True):
         assert np.any(wanted), weight.path
         assert_close(actual, wanted, err_msg=weight.path)
+
+
+class Gumbel(ss_keras.feeding.Feed):
+    """A user's feed that draws numbers of its own, and reads a variable."""
+
+    has_gradient = True
+
+    def __init__(self):
+        self.temperature = tf.Variable(0.7)
+
+    def __call__(self, probabilities, embed, draws):
+        noise = -tf.math.log(-tf.math.log(tf.random.uniform(tf.shape(probabilities), 1e-6)))
+        logits = (tf.math.log(probabilities + 1e-9) + noise) / self.temperature
+        return embed(tf.nn.softmax(logits)), tf.argmax(logits, -1, tf.int32)
+
+
+@pytest.mark.parametrize("wrap", [lambda feed: feed, functools.partial(WhenConfident, 0)])
+def test_a_feed_with_its_own_randomness_and_variables_gets_the_right_gradients(wrap):
+    model, twin = make(), make()
+    twin.decoder.feed = wrap(Gumbel())
+    tf.random.set_seed(0)
+    _, gradients = fast_gradients(model, feed=twin.decoder.feed)
+    tf.random.set_seed(0)
+    for actual, wanted in zip(gradients, plain_gradients(twin)[1], strict=True):
+        assert_close(actual, wanted)
+
+
+def test_a_loss_sees_the_length_that_a_dataset_declares():
+    def loss(targets, logits):
+        return -tf.reduce_max(logits, -1) / targets.shape[1]
+
+    model = make()
+    model.compile("sgd", loss)
+    found = model.evaluate(tf.data.Dataset.from_tensors((X, TARGET)), verbose=0)
+    assert found == pytest.approx(loss(TARGET, model(X)).numpy()[IS_TOKEN].mean(), rel=1e-4)
