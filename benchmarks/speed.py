@@ -75,7 +75,12 @@ class System(NamedTuple):
             self.log(command).open("w") as log,
             subprocess.Popen(
                 [self.python, script, command, self.work / "data", self.folder],
-                env={**ENVIRONMENTS[self.name], **os.environ, **FOR_ALL},
+                env={
+                    **ENVIRONMENTS[self.name],
+                    **os.environ,
+                    **FOR_ALL,
+                    "PYTHONPATH": str(WORKERS.parent),
+                },
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -159,7 +164,8 @@ def time_systems(systems: list[System], rounds: int) -> dict:
     }
     for system in systems:
         system.run("tune")
-    for group in ([*training, (ours, "matmul")], [(system, "decode") for system in systems]):
+    training += [(ours, "sampling"), (ours, "matmul")]
+    for group in (training, [(system, "decode") for system in systems]):
         with contextlib.ExitStack() as stack:
             workers = [Worker(system, command, stack) for system, command in group]
             for number in range(rounds):

@@ -275,6 +275,7 @@ class Trainer(Network):
             return {name: overall.get(name, value) for name, value in logs.items()}
 
         one_batch: Any = self._function(on_replicas)
+        shapes: set[str] = set()
         needs_trace = self._distribute_strategy is None and not self.run_eagerly
 
         def run_batches(iterator: Iterator, most: float = math.inf) -> dict[str, tf.Tensor]:
@@ -286,6 +287,10 @@ class Trainer(Network):
             logs = None
             for _, data in zip(range(int(min(self.steps_per_execution, most))), iterator):  # noqa: B905
                 logs = one_batch(data)
+                tensors = tf.nest.flatten(data, expand_composites=True)
+                if (shape := str([getattr(x, "shape", None) for x in tensors])) not in shapes:
+                    shapes.add(shape)
+                    xla.release_memory()
             if logs is None:
                 raise StopIteration
             return logs

@@ -1,5 +1,6 @@
-"""Chooses XLA's matrix products on a CPU."""
+"""Chooses XLA's matrix products on a CPU, and tidies up after its compiler."""
 
+import ctypes
 import functools
 import os
 import platform
@@ -29,3 +30,9 @@ def prefer_onednn() -> None:
         os.environ["XLA_FLAGS"] = theirs
         if not theirs:
             del os.environ["XLA_FLAGS"]
+
+
+def release_memory() -> None:
+    """Compiling frees hundreds of megabytes, which glibc would keep for the thread that did it."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -74,7 +74,7 @@ def measures(systems: dict[str, dict]) -> str:
         "Peak memory of decoding, MB": peak_mb("decode"),
     }
     own = {
-        "Training, teacher-forced": timed("train", "teacher_forced_tokens_per_second"),
+        "Of the start-up, tracing and compiling, s": fixed("train", "compiling_seconds", ".0f"),
         "Share of the float32 matmul peak": share_of_peak,
     }
     if "train_bfloat16" in systems[OURS]:
@@ -103,8 +103,8 @@ def ratios(systems: dict[str, dict]) -> str:
         ),
         "The same, in our best precision": (fastest(precisions, tokens), peers("train", tokens)),
         "Time of a step with sampling, against our teacher-forced step": (
-            series(ours["train"], "teacher_forced_tokens_per_second"),
-            series(ours["train"], tokens),
+            series(ours["sampling"], "sampled_seconds"),
+            series(ours["sampling"], "teacher_forced_seconds"),
         ),
         "Beam-5 sentences a second, against the faster peer": (
             series(ours["decode"], sentences),

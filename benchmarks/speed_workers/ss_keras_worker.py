@@ -1,6 +1,8 @@
 """Our side of the benchmark, through `fit` and through the export's `serving_default`."""
 
+import collections
 import functools
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from time import perf_counter
@@ -12,6 +14,7 @@ import roofline
 import task
 import tensorflow as tf
 import timing
+from teacher_forcing import TeacherForced
 
 import ss_keras
 from ss_keras import saved_model, schedules
@@ -62,32 +65,11 @@ def export(data: Path, folder: Path) -> None:
     model.export(folder / "export", beam_size=task.BEAM_SIZE)
 
 
-class InTurn(keras.callbacks.Callback):
-    """Times steps that come in pairs, one with sampling and one teacher-forced, in either order."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.steps, self.seconds = 0, {task.EPSILON: 0.0, 1.0: 0.0}
-
-    def epsilon(self, _: float = 0) -> float:
-        return task.EPSILON if self.steps % 4 in (0, 3) else 1.0
-
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self.last = perf_counter()
-
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        now = perf_counter()
-        self.seconds[self.epsilon()] += now - self.last
-        self.steps, self.last = self.steps + 1, now
-
-
-def fit_in_turn(model: ss_keras.Seq2Seq, dataset: tf.data.Dataset, count: int) -> dict:
-    """The seconds for each ε, over the same `count` batches. Drift touches both alike."""
-    twice = tf.data.Dataset.choose_from_datasets([dataset] * 2, tf.data.Dataset.range(2).repeat())
-    clock = InTurn()
-    callbacks = [ss_keras.ScheduledSampling(clock.epsilon), clock]
-    model.fit(twice, steps_per_epoch=2 * count, callbacks=callbacks, verbose=0)
-    return clock.seconds
+def seconds_to_fit(model: ss_keras.Seq2Seq, dataset: tf.data.Dataset, count: int) -> float:
+    sampling = ss_keras.ScheduledSampling(schedules.Constant(task.EPSILON))
+    start = perf_counter()
+    model.fit(dataset, steps_per_epoch=count, callbacks=[sampling], verbose=0)
+    return perf_counter() - start
 
 
 def only(dataset: tf.data.Dataset, indices: list[int]) -> tf.data.Dataset:
@@ -97,33 +79,65 @@ def only(dataset: tf.data.Dataset, indices: list[int]) -> tf.data.Dataset:
     return chosen.map(lambda _, batch: batch).with_options(dataset.options())
 
 
+def timed_batches(model: ss_keras.Seq2Seq, data: Path) -> tf.data.Dataset:
+    # The order follows the batches a model has seen, so one that never trains keeps it the same.
+    idle = ss_keras.Seq2Seq(model.source_tokenizer, model.target_tokenizer)
+    return idle.make_dataset(read_corpus(data), batch_tokens=task.BATCH_TOKENS)
+
+
 def train(data: Path, folder: Path, dtype: str = "float32") -> Iterator[timing.Report]:
     model = build(data, dtype=dtype)
     model.compile()
-    # The order follows the batches a model has seen, so one that never trains keeps it the same.
-    idle = ss_keras.Seq2Seq(model.source_tokenizer, model.target_tokenizer)
-    dataset = idle.make_dataset(read_corpus(data), batch_tokens=task.BATCH_TOKENS)
+    dataset = timed_batches(model, data)
     tokens, first_of_shape = [], {}
     for index, (x, target, weights) in enumerate(dataset.as_numpy_iterator()):
         tokens.append(int(weights.sum()))
         first_of_shape.setdefault((x["source"].shape, target.shape), index)
     firsts = list(first_of_shape.values())
-    sampling = ss_keras.ScheduledSampling(schedules.Constant(task.EPSILON))
-    model.fit(only(dataset, firsts), steps_per_epoch=len(firsts), callbacks=[sampling], verbose=0)
+    cold, warm = (seconds_to_fit(model, only(dataset, firsts), len(firsts)) for _ in range(2))
     yield {
         "parameters": sum(int(tf.size(weight)) for weight in model.trainable_weights),
-        "warm_up_tokens": sum(tokens[index] for index in firsts),
+        "warm_up_tokens": 2 * sum(tokens[index] for index in firsts),
+        "compiling_seconds": cold - warm,
         "flops_per_token": roofline.flops_per_target_token(model, data),
     }
-    fit_in_turn(model, only(dataset, firsts), len(firsts))
-    timed = sum(tokens[: timing.TIMED_BATCHES])
-    while True:
-        seconds = fit_in_turn(model, dataset, timing.TIMED_BATCHES)
+    # Each round takes the next batches, as the peers' do, so that rare shapes get their share.
+    for start in itertools.cycle(
+        range(0, len(tokens) - timing.TIMED_BATCHES, timing.TIMED_BATCHES)
+    ):
+        timed = sum(tokens[start : start + timing.TIMED_BATCHES])
         yield {
-            "tokens_per_second": timed / seconds[task.EPSILON],
-            "teacher_forced_tokens_per_second": timed / seconds[1.0],
+            "tokens_per_second": timed
+            / seconds_to_fit(model, dataset.skip(start), timing.TIMED_BATCHES),
             "tokens_per_batch": timed / timing.TIMED_BATCHES,
         }
+
+
+def sampling(data: Path, folder: Path) -> Iterator[timing.Report]:
+    """Our step and the teacher-forced baseline, in turn on batches of the commonest shape."""
+    model = build(data)
+    model.sampling_flags.teacher_forcing_probability.assign(task.EPSILON)
+    sizes = (model.source_tokenizer.vocabulary_size, model.target_tokenizer.vocabulary_size)
+    models = (model, TeacherForced(sizes, model.architecture, model.seed))
+    by_shape = collections.defaultdict(list)
+    for batch in timed_batches(model, data):
+        by_shape[tuple(batch[1].shape)].append(batch)
+    batches = max(by_shape.values(), key=len)[: timing.TIMED_BATCHES // 2]
+
+    def seconds_for(model: ss_keras.Seq2Seq, batch: tuple) -> float:
+        start = perf_counter()
+        float(model.train_function(iter([batch]))["loss"])
+        return perf_counter() - start
+
+    for model in models:
+        model.compile()
+        model.make_train_function()
+        seconds_for(model, batches[0])
+    yield {}
+    while True:
+        times = [[seconds_for(model, batch) for model in models] for batch in batches]
+        sampled, forced = map(sum, zip(*times, strict=True))
+        yield {"sampled_seconds": sampled, "teacher_forced_seconds": forced}
 
 
 def matmul(data: Path, folder: Path) -> Iterator[timing.Report]:
@@ -147,6 +161,7 @@ if __name__ == "__main__":
         "export": export,
         "train": train,
         "train_bfloat16": functools.partial(train, dtype="mixed_bfloat16"),
+        "sampling": sampling,
         "matmul": matmul,
     }
     timing.main(commands, load)

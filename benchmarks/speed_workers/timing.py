@@ -21,8 +21,7 @@ import task
 
 WARM_UP_BATCHES, TIMED_BATCHES = 10, 40
 LATENCY_SENTENCES = 100
-BATCH_SIZES = (16, 32, 64, 128, 256, 512, 1024)
-SECONDS_FOR_A_BATCH_SIZE = 6
+BATCH_SIZES = (32, 64, 128, 256, 512, 1024)
 
 Report = dict[str, Any]
 Command = Callable[[Path, Path], Iterator[Report] | None]
@@ -60,17 +59,15 @@ def _batch_size_file(folder: Path) -> Path:
 
 
 def choose_batch_size(load: Callable[[], task.Translate], data: Path, folder: Path) -> None:
-    """Doubles the batch until that is plainly slower, and keeps the speeds beside the export."""
+    """Doubles the batch until two sizes bring no gain, and keeps the speeds beside the export."""
     if _batch_size_file(folder).exists():
         return
     translate, lines = load(), task.read_lines(data / "valid.de")
     translate(lines[:8])
     speeds: dict[int, float] = {}
     for size in BATCH_SIZES:
-        end = perf_counter() + SECONDS_FOR_A_BATCH_SIZE
-        while perf_counter() < end:
-            speeds[size] = max(speeds.get(size, 0), _sentences_per_second(translate, lines, size))
-        if speeds[size] < 0.95 * max(speeds.values()):
+        speeds[size] = max(_sentences_per_second(translate, lines, size) for _ in range(2))
+        if max(list(speeds.values())[-2:]) < max(speeds.values()):
             break
     _batch_size_file(folder).write_text(json.dumps(speeds))
 
