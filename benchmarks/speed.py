@@ -40,7 +40,7 @@ REQUIREMENTS = {
 # ss_keras asks for TensorFlow's pooling allocator itself. The peers get the like of it.
 ENVIRONMENTS = {
     "ss_keras": {"TF_CPU_ALLOCATOR_USE_BFC": "true"},
-    "opennmt": {"TF_CPU_ALLOCATOR_USE_BFC": "true", "TF_ENABLE_ONEDNN_OPTS": "0"},
+    "opennmt": {"TF_CPU_ALLOCATOR_USE_BFC": "true", "TF_ENABLE_ONEDNN_OPTS": "1"},
     "joeynmt": {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**31)},
 }
 # No GPU; and bytecode is kept, so that start-up does not depend on how a package was installed.

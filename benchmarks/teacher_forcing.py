@@ -10,7 +10,7 @@ import tensorflow as tf
 from ss_keras import randomness
 from ss_keras.loops import scan
 from ss_keras.loss import Decoded
-from ss_keras.tensors import constant, project, rms_normalize
+from ss_keras.tensors import constant, project, rms_normalize, softmax
 from ss_keras.trainer import Trainer
 
 
@@ -39,9 +39,5 @@ class TeacherForced(Trainer):
             features = project(tf.concat([features, *contexts, words], -1), decoder.readout_kernel)
             features = rms_normalize(features, decoder.readout_gain)
         features *= noise.features
-        logits = decoder.logits(features, frozen=True)
-        largest = tf.reduce_max(logits, -1, keepdims=True)
-        powers = tf.exp(logits - largest)
-        total = tf.reduce_sum(powers, -1, keepdims=True)
-        normalizers = tf.squeeze(largest + tf.math.log(total), -1)
-        return Decoded(features, powers * (1 / total), normalizers, tokens, tf.zeros_like(tokens))
+        probabilities, normalizers = softmax(decoder.logits(features, frozen=True))
+        return Decoded(features, probabilities, normalizers, tokens, tf.zeros_like(tokens))

@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from ss_keras.errors import InputError, check_choice, check_number
-from ss_keras.tensors import constant, project
+from ss_keras.tensors import constant, project, softmax
 
 KINDS = ("additive", "dot")
 
@@ -85,7 +85,7 @@ class Attention(keras.layers.Layer):
             scores = tf.reshape(scores, tf.shape(hidden)[:3])
         else:
             scores = tf.matmul(query, keys, transpose_b=True) * self.units**-0.5
-        weights = tf.nn.softmax(tf.where(memory.mask[:, None], tf.cast(scores, tf.float32), -1e9))
+        weights, _ = softmax(tf.where(memory.mask[:, None], tf.cast(scores, tf.float32), -1e9))
         context = tf.matmul(tf.cast(weights, values.dtype), values)
         return (
             tf.reshape(tf.cast(context, state.dtype), [rows, self.output_size]),

@@ -9,7 +9,7 @@ import tensorflow as tf
 from ss_keras import feeding
 from ss_keras.attention import Attention, Memory
 from ss_keras.errors import InputError, check_choice, check_number
-from ss_keras.tensors import constant, lookup, project, rms_normalize
+from ss_keras.tensors import constant, lookup, project, rms_normalize, softmax
 
 
 class Noise(NamedTuple):
@@ -165,16 +165,13 @@ class ScheduledSamplingCell(keras.layers.Layer):
         word = tf.where(feed_own[:, None], own_word, self.embed(token))
         frozen_logits &= not feed.has_gradient
         step = self._advance(word, recurrent, memory, noise, training, frozen_logits)
-        largest = tf.stop_gradient(tf.reduce_max(step.logits, -1, keepdims=True))
-        powers = tf.exp(step.logits - largest)
-        total = tf.reduce_sum(powers, -1, keepdims=True)
-        probabilities = powers * (1 / total)
+        probabilities, log_normalizer = softmax(step.logits)
         probabilities = probabilities if feed.has_gradient else tf.stop_gradient(probabilities)
         return step._replace(
             states=[tf.cast(probabilities, states[0].dtype), *step.states],
             fed=tf.where(feed_own, tf.cast(own_token, token.dtype), token),
             is_own=feed_own,
-            log_normalizer=tf.squeeze(largest + tf.math.log(total), -1),
+            log_normalizer=log_normalizer,
         )
 
     def _advance(
@@ -268,8 +265,8 @@ class ScheduledSamplingCell(keras.layers.Layer):
             )
         column = keras.ops.zeros_like(cell_states[0][:, :1])
         sizes = [self.vocabulary_size, *self.state_size[1 + len(cell_states) :]]
-        softmax, *context = (keras.ops.repeat(column, size, axis=1) for size in sizes)
-        return [softmax, *cell_states, *context]
+        previous, *context = (keras.ops.repeat(column, size, axis=1) for size in sizes)
+        return [previous, *cell_states, *context]
 
     def prepare_memory(self, memory: tf.Tensor, mask: tf.Tensor | None = None) -> Memory:
         """Turns `[batch, positions, memory_dim]` into the `memory` of a search."""

@@ -68,5 +68,13 @@ def rms_normalize(x: tf.Tensor, gain: Any) -> tf.Tensor:
     return tf.cast(wide * scale * constant(gain.value, tf.float32), x.dtype)
 
 
+def softmax(logits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The softmax and log Σ exp(logits). On a few short rows it is faster than oneDNN's."""
+    largest = tf.stop_gradient(tf.reduce_max(logits, -1, keepdims=True))
+    powers = tf.exp(logits - largest)
+    total = tf.reduce_sum(powers, -1, keepdims=True)
+    return powers * (1 / total), tf.squeeze(largest + tf.math.log(total), -1)
+
+
 def swap_time_and_batch(x: tf.Tensor) -> tf.Tensor:
     return tf.transpose(x, [1, 0, *range(2, x.shape.rank)])
