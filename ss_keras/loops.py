@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from ss_keras.tensors import Operations, read
+from ss_keras.tensors import Operations, outer_products, read, transposed
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 _map = tf.nest.map_structure
@@ -75,8 +75,8 @@ class _Product:
 
     def __init__(self, kernel: Any, dtype: tf.DType, transpose: bool) -> None:
         kernel = read(kernel, dtype)
-        self.weight = tf.transpose(kernel) if transpose else kernel
-        self._transposed = tf.transpose(self.weight)
+        self.weight = transposed(kernel) if transpose else kernel
+        self._transposed = transposed(self.weight)
 
     def forward(self, x: tf.Tensor) -> tf.Tensor:
         return tf.matmul(x, self.weight)
@@ -87,7 +87,7 @@ class _Product:
     def weight_gradient(self, xs: tf.Tensor, gradients: tf.Tensor) -> tf.Tensor:
         rows, columns = self.weight.shape
         xs, gradients = tf.reshape(xs, [-1, rows]), tf.reshape(gradients, [-1, columns])
-        return tf.matmul(xs, gradients, transpose_a=True)
+        return outer_products(xs, gradients)
 
 
 class _Lookup:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from ss_keras.tensors import project, read
+from ss_keras.tensors import outer_products, project, read
 
 
 class Decoded(NamedTuple):
@@ -51,7 +51,7 @@ def cross_entropy(
             # The bias is the weight of a feature that is always 1.
             padded = tf.pad(features, [[0, 0], [0, 0], [0, 1]], constant_values=1)
             weighted = tf.cast(tf.reshape(weights[..., None] * padded, [-1, width + 1]), dtype)
-            both = tf.cast(tf.matmul(weighted, softmax, transpose_a=True), tf.float32)
+            both = tf.cast(outer_products(weighted, softmax), tf.float32)
             return [weights[..., None] * expected, tf.transpose(both[:-1]), both[-1]]
 
         return tf.identity(decoded.log_normalizers), gradient

@@ -11,6 +11,8 @@ from typing import Any
 
 import tensorflow as tf
 
+_PADDING = 8
+
 
 class Operations:
     """How weights are used outside a loop. `scan` puts others in place."""
@@ -60,6 +62,25 @@ def read(weight: Any, dtype: Any = None) -> tf.Tensor:
     """`weight` may be a function that cuts it from another, which a loop then calls only once."""
     value = tf.convert_to_tensor(weight() if callable(weight) else weight)
     return value if dtype is None else tf.cast(value, dtype)
+
+
+def transposed(matrix: tf.Tensor) -> tf.Tensor:
+    """On a CPU, XLA widens a bfloat16 product to float32 unless both sides are laid out by rows.
+
+    A transposition alone only marks a matrix as laid out by columns. The reshapes undo that.
+    """
+    result = tf.transpose(matrix)
+    if matrix.dtype != tf.bfloat16:
+        return result
+    return tf.ensure_shape(tf.reshape(tf.reshape(result, [-1]), tf.shape(result)), result.shape)
+
+
+def outer_products(xs: tf.Tensor, ys: tf.Tensor) -> tf.Tensor:
+    """xsᵀ · ys: the sum of the outer products of their rows."""
+    if xs.dtype != tf.bfloat16:
+        return tf.matmul(xs, ys, transpose_a=True)
+    # Without the padding, XLA folds the transposition back in, and takes a far slower kernel.
+    return tf.matmul(tf.pad(transposed(xs), [[0, _PADDING], [0, 0]]), ys)[:-_PADDING]
 
 
 def rms_normalize(x: tf.Tensor, gain: Any) -> tf.Tensor:

@@ -11,7 +11,7 @@ from toy import randomize
 from ss_keras import xla
 from ss_keras.architecture import Architecture
 from ss_keras.loops import scan
-from ss_keras.tensors import constant, lookup, project
+from ss_keras.tensors import constant, lookup, outer_products, project, transposed
 from ss_keras.trainer import Trainer
 
 
@@ -82,3 +82,14 @@ def test_the_users_xla_flags_win_and_are_left_as_they_were(theirs, asks, monkeyp
     xla.prefer_onednn.__wrapped__()
     assert seen == [[*(theirs or "").split(), f"{FLAG}=reduce"]] * asks
     assert os.environ.get("XLA_FLAGS") == theirs
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_transposed_products_are_the_plain_ones(dtype, jit_compile):
+    # Small whole numbers, which bfloat16 holds exactly.
+    xs, ys = np.split(np.random.default_rng(0).integers(-3, 4, (7, 8)), [3], axis=1)
+    both = tf.function(lambda x, y: (transposed(x), outer_products(x, y)), jit_compile=jit_compile)
+    found = both(tf.cast(xs, dtype), tf.cast(ys, dtype))
+    for result, expected in zip(found, (xs.T, xs.T @ ys), strict=True):
+        np.testing.assert_array_equal(tf.cast(result, tf.float32), expected)
