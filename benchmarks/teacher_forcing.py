@@ -26,18 +26,18 @@ class TeacherForced(Trainer):
         split = decoder.attention.output_size
 
         def step(projected: tf.Tensor, states: list[tf.Tensor]) -> tuple[list, list]:
-            context = decoder.attention.attend(states[0], memory)[0] if paddle else states[1]
+            context = decoder.attention._attend(states[0], memory)[0] if paddle else states[1]
             projected += project(context, lambda: cell.kernel[:split])
             states = cell.recur(projected, states[:1])
-            states += [] if paddle else [decoder.attention.attend(states[0], memory)[0]]
+            states += [] if paddle else [decoder.attention._attend(states[0], memory)[0]]
             return states, states
 
-        words = decoder.embed(tokens) * noise.word
+        words = decoder._embed(tokens) * noise.word
         projected = project(words, cell.kernel[split:]) + constant(cell.bias, words.dtype)
         features, *contexts = scan(step, decoder.search_state(first_states), projected, defer)
         if not paddle:
             features = project(tf.concat([features, *contexts, words], -1), decoder.readout_kernel)
             features = rms_normalize(features, decoder.readout_gain)
         features *= noise.features
-        probabilities, normalizers = softmax(decoder.logits(features, frozen=True))
+        probabilities, normalizers = softmax(decoder._logits(features, frozen=True))
         return Decoded(features, probabilities, normalizers, tokens, tf.zeros_like(tokens))

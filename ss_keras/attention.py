@@ -57,7 +57,7 @@ class Attention(keras.layers.Layer):
         if self.kind == "additive":
             self.score_kernel = self.add_weight((self.units, 1), name="score_kernel")
 
-    def prepare(self, states: tf.Tensor, mask: tf.Tensor | None = None) -> Memory:
+    def _prepare(self, states: tf.Tensor, mask: tf.Tensor | None = None) -> Memory:
         """Projects `states`, `[batch, positions, memory_dim]`, to keys and values."""
         states = tf.cast(states, self.compute_dtype)
         if not states.shape.is_compatible_with([None, None, self.memory_dim]):
@@ -69,7 +69,7 @@ class Attention(keras.layers.Layer):
         mask = tf.ones(tf.shape(states)[:2], tf.bool) if mask is None else tf.cast(mask, tf.bool)
         return Memory(project(states, self.key_kernel), values, mask)
 
-    def attend(self, state: tf.Tensor, memory: Memory) -> tuple[tf.Tensor, tf.Tensor]:
+    def _attend(self, state: tf.Tensor, memory: Memory) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the context and the weights.
 
         `state` may have several consecutive rows, such as beams, for each row of the memory.

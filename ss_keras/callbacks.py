@@ -94,7 +94,7 @@ class ScheduledSampling(keras.callbacks.Callback):
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if self.unit == "run":
-            progress = self._run.share()
+            progress = self._run._share()
         elif self.unit == "tokens":
             progress = self._counts().tokens
         else:
@@ -153,7 +153,7 @@ class TranslationScore(keras.callbacks.Callback):
     Args:
         corpus: The validation pairs.
         beam_size: 1, the default, is greedy search.
-        every: Scores every so many steps, and at the end, instead of after each epoch. Stock
+        every_steps: Scores this often, and at the end, instead of after each epoch. Stock
             callbacks act only between epochs; the arguments below act on every score.
         monitor: `"bleu"`, `"chrf"`, `"word_error_rate"` or `"symbol_error_rate"`.
         patience: Stops the run after this many scores without a better `monitor`.
@@ -167,7 +167,7 @@ class TranslationScore(keras.callbacks.Callback):
         corpus: Corpus,
         *,
         beam_size: int = 1,
-        every: int | None = None,
+        every_steps: int | None = None,
         monitor: str = "bleu",
         patience: int | None = None,
         best_path: str | os.PathLike[str] | None = None,
@@ -176,19 +176,16 @@ class TranslationScore(keras.callbacks.Callback):
         if not isinstance(corpus, Corpus):
             raise InputError(f"`corpus` must be a Corpus. Received: {type(corpus).__name__}")
         check_choice("monitor", monitor, MONITORS)
-        for name, value in (("beam_size", beam_size), ("every", every), ("patience", patience)):
+        counts = {"beam_size": beam_size, "every_steps": every_steps, "patience": patience}
+        for name, value in counts.items():
             if value is not None:
                 check_number(name, value, 1, whole=True)
         self.best_path = None if best_path is None else Path(best_path)
         if self.best_path and self.best_path.suffix != ".keras":
             raise InputError(f"`best_path` must end in .keras. Received: {best_path}")
         self._references, self._data = corpus.references(), corpus._summary
-        self.beam_size, self.every, self.monitor, self.patience = (
-            beam_size,
-            every,
-            monitor,
-            patience,
-        )
+        self.beam_size, self.every_steps = beam_size, every_steps
+        self.monitor, self.patience = monitor, patience
 
     def on_train_begin(self, logs: Any = None) -> None:
         if not hasattr(self.model, "_signature"):
@@ -201,12 +198,13 @@ class TranslationScore(keras.callbacks.Callback):
             self.best_path.parent.mkdir(parents=True, exist_ok=True)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if self.every and self._run.step // self.every > self._scored_step // self.every:
+        every = self.every_steps
+        if every and self._run.step // every > self._scored_step // every:
             self._score(logs)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         is_last = self.model.stop_training or epoch + 1 == self._run.epochs
-        if self._scored_step != self._run.step and (is_last or not self.every):
+        if self._scored_step != self._run.step and (is_last or not self.every_steps):
             self._score(logs)
         if logs is not None:
             logs.update(self._latest)

@@ -124,11 +124,11 @@ class ScheduledSamplingCell(keras.layers.Layer):
         return cell_states[-len(keras.tree.flatten(top.state_size))]
 
     @property
-    def output_table(self) -> keras.Variable:
+    def _output_table(self) -> keras.Variable:
         """The `[vocabulary, features]` matrix that turns features into logits."""
         return self.embeddings if self.tie_embeddings else self.output_kernel
 
-    def embed(self, tokens: tf.Tensor) -> tf.Tensor:
+    def _embed(self, tokens: tf.Tensor) -> tf.Tensor:
         """The embeddings of ids, or their mixture by float weights `[batch, vocabulary]`."""
         tokens = tf.convert_to_tensor(tokens)
         if tokens.dtype.is_floating:
@@ -137,12 +137,12 @@ class ScheduledSamplingCell(keras.layers.Layer):
             words = tf.cast(lookup(tokens, self.embeddings), self.compute_dtype)
         return words * self.embedding_dim**0.5 if self.tie_embeddings else words
 
-    def logits(self, features: tf.Tensor, frozen: bool = False) -> tf.Tensor:
-        products = project(features, self.output_table, transpose=True, frozen=frozen)
+    def _logits(self, features: tf.Tensor, frozen: bool = False) -> tf.Tensor:
+        products = project(features, self._output_table, transpose=True, frozen=frozen)
         bias = constant(self.output_bias.value, tf.float32)
         return tf.cast(products, tf.float32) + (tf.stop_gradient(bias) if frozen else bias)
 
-    def step(
+    def _step(
         self,
         token: tf.Tensor,
         flag: tf.Tensor,
@@ -160,9 +160,9 @@ class ScheduledSamplingCell(keras.layers.Layer):
         """
         feed = feeding.Argmax() if noise is None else feed or self.feed
         probabilities, recurrent = tf.cast(states[0], tf.float32), states[1:]
-        own_word, own_token = feed(probabilities, self.embed, noise and noise.draws)
+        own_word, own_token = feed(probabilities, self._embed, noise and noise.draws)
         feed_own = tf.not_equal(flag, 0) & feed.accepts(probabilities)
-        word = tf.where(feed_own[:, None], own_word, self.embed(token))
+        word = tf.where(feed_own[:, None], own_word, self._embed(token))
         frozen_logits &= not feed.has_gradient
         step = self._advance(word, recurrent, memory, noise, training, frozen_logits)
         probabilities, log_normalizer = softmax(step.logits)
@@ -193,14 +193,14 @@ class ScheduledSamplingCell(keras.layers.Layer):
         cell_states = list(states[: len(self._cell_sizes)])
         context, weights = list(states[len(self._cell_sizes) :]), None
         if self.attention is not None and memory is not None and self.attend == "before":
-            attended, weights = self.attention.attend(self._query(cell_states), memory)
+            attended, weights = self.attention._attend(self._query(cell_states), memory)
             context = [attended]
         output, cell_states = self._call_cell(
             tf.concat([*context, word], -1), cell_states, training
         )
         context = []
         if self.attention is not None and memory is not None and self.attend == "after":
-            attended, weights = self.attention.attend(output, memory)
+            attended, weights = self.attention._attend(output, memory)
             context = [attended]
         if self.tie_embeddings:
             features = project(tf.concat([output, *context, word], -1), self.readout_kernel)
@@ -209,7 +209,7 @@ class ScheduledSamplingCell(keras.layers.Layer):
             features = tf.concat([output, *context], -1)
         features = features if noise is None else features * noise.features
         return Step(
-            self.logits(features, frozen_logits), features, weights, [*cell_states, *context]
+            self._logits(features, frozen_logits), features, weights, [*cell_states, *context]
         )
 
     def _call_cell(
@@ -279,7 +279,7 @@ class ScheduledSamplingCell(keras.layers.Layer):
             )
         if not self.built:
             self.build()
-        return self.attention.prepare(memory, mask)
+        return self.attention._prepare(memory, mask)
 
     def bind(self, memory: tf.Tensor, mask: tf.Tensor | None = None) -> "_BoundCell":
         """This cell with one batch's memory, for `keras.layers.RNN` inside a `call` method.
@@ -292,7 +292,7 @@ class ScheduledSamplingCell(keras.layers.Layer):
         self, tokens: tf.Tensor, states: Sequence[tf.Tensor], memory: Memory | None = None
     ) -> tuple[tf.Tensor, list[tf.Tensor]]:
         """The step function for `greedy_search` and `beam_search`. Start it from `search_state`."""
-        step = self._advance(self.embed(tokens), states, memory)
+        step = self._advance(self._embed(tokens), states, memory)
         return step.logits, step.states
 
     def search_state(self, cell_states: Any) -> list[tf.Tensor]:

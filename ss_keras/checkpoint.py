@@ -63,7 +63,7 @@ class Checkpoint(keras.callbacks.Callback):
             raise InputError(
                 "Checkpoint needs each epoch to be one pass over a dataset of known size, as "
                 "`make_dataset` gives. In place of `steps_per_epoch`, use RunLength(steps=...) "
-                "and TranslationScore(every=...)."
+                "and TranslationScore(every_steps=...)."
             )
         self._signal = 0
         self._metrics: list[Any] = []
@@ -186,7 +186,7 @@ class Checkpoint(keras.callbacks.Callback):
             "step": self._run.step,
             "identity": self._identity,
             "length": self._length(),
-            "stopped_early": self.model.stop_training and not self._run.is_over,
+            "stopped_early": self.model.stop_training and not self._run._is_over,
             "metrics": [variable.numpy() for variable in self.model.metrics_variables],
             "callbacks": states,
         }
@@ -219,7 +219,7 @@ class Checkpoint(keras.callbacks.Callback):
                 "unnoticed, and a shuffle of your own is not replayed."
             )
         stays_stopped = state["stopped_early"] and state["length"] == self._length()
-        if stays_stopped or run.is_over or run.epoch >= run.epochs:
+        if stays_stopped or run._is_over or run.epoch >= run.epochs:
             _log.warning(
                 "%s in %s had already finished, at step %d.", self._subject, self.folder, run.step
             )

@@ -169,7 +169,7 @@ def _translations(
     model, translations = None, {}
     cache.mkdir(exist_ok=True)
     for (split, corpus), (search, beam_size) in itertools.product(splits.items(), searches.items()):
-        name = f"{runs.folder(settings).name}-{corpus.fingerprint[:10]}"
+        name = f"{runs.folder(settings).name}-{corpus._fingerprint[:10]}"
         path = cache / f"{name}-beam-{beam_size or 'default'}.json"
         if not path.exists():
             gc.collect()  # The models before this one.

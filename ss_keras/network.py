@@ -73,7 +73,7 @@ class Network(keras.Model):
         self, inputs: dict[str, tf.Tensor], training: bool
     ) -> tuple[dict[str, tf.Tensor], tf.Tensor | None]:
         """The inputs with their flags, and the key for dropout."""
-        key = randomness.fold(self.sampling_flags.step_key(), 1) if training else None
+        key = randomness.fold(self.sampling_flags._step_key(), 1) if training else None
         x = {name: tf.cast(inputs[name], tf.int32) for name in ("source", "decoder_input")}
         flags = self.sampling_flags(x["decoder_input"], inputs.get("flags"), training=training)
         return {**x, "flags": flags}, key
@@ -101,7 +101,7 @@ class Network(keras.Model):
 
         def step(inputs: tuple, states: list[tf.Tensor]) -> tuple[Decoded, list[tf.Tensor]]:
             token, flag, noise = inputs
-            out = self.decoder.step(
+            out = self.decoder._step(
                 token, flag, states, memory, noise or None, frozen_logits=True, feed=feed
             )
             normalizer = tf.stop_gradient(out.log_normalizer)
@@ -128,16 +128,16 @@ class Network(keras.Model):
         return Noise(
             tf.ensure_shape(draws, tokens.shape),
             mask(a.embedding_dim, a.target_dropout, 0),
-            mask(self.decoder.output_table.shape[1], a.output_dropout, 1),
+            mask(self.decoder._output_table.shape[1], a.output_dropout, 1),
         )
 
     def _logits(self, decoded: Decoded) -> tf.Tensor:
-        return self.decoder.logits(swap_time_and_batch(decoded.features))
+        return self.decoder._logits(swap_time_and_batch(decoded.features))
 
     def _cross_entropy(
         self, decoded: Decoded, targets: tf.Tensor, smoothing: tf.Tensor | None = None
     ) -> tf.Tensor:
         """The loss of each token, `[batch, time]`. `smoothing` may be given for each row."""
-        table, bias = self.decoder.output_table.value, self.decoder.output_bias.value
+        table, bias = self.decoder._output_table.value, self.decoder.output_bias.value
         smoothing = self.architecture.label_smoothing if smoothing is None else smoothing
         return tf.transpose(cross_entropy(decoded, table, bias, tf.transpose(targets), smoothing))

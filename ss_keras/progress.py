@@ -54,7 +54,7 @@ class ProgressBar(keras.callbacks.Callback):
         self._recent.append((run.step_ended - self._began[0], tokens))
         # The median leaves out the steps that compiled a new shape.
         seconds, tokens_a_step = (statistics.median(x) for x in zip(*self._recent, strict=True))
-        left = seconds * min(run.steps_left, run.epochs * run.epoch_steps - run.step)
+        left = seconds * min(run._steps_left, run.epochs * run.epoch_steps - run.step)
         left = min(left, 60 * run.minutes - run.seconds) if run.minutes else left
         place = "last phase" if self.model._sentence_loss else f"epoch {run.epoch + 1}"
         text = f"{place}  {describe(logs, '  ')}  "
@@ -63,7 +63,7 @@ class ProgressBar(keras.callbacks.Callback):
         else:
             text += f"{tokens_a_step / seconds:,.0f} tokens/s  "
             text += f"{datetime.timedelta(seconds=round(max(0, left)))} left"
-        self._bar.update(self._task, completed=run.share(), description=text)
+        self._bar.update(self._task, completed=run._share(), description=text)
         if not self._console.is_interactive and now - self._printed_at >= _SECONDS_BETWEEN_LINES:
-            self._console.print(f"{run.share():4.0%}  {text}", markup=False, soft_wrap=True)
+            self._console.print(f"{run._share():4.0%}  {text}", markup=False, soft_wrap=True)
             self._printed_at = now

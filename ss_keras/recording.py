@@ -38,7 +38,7 @@ class Recorder(TranslationScore):
     ) -> None:
         super().__init__(
             valid,
-            every=settings.validate_every,
+            every_steps=settings.validate_every,
             monitor=settings.monitor,
             patience=settings.patience,
             best_path=folder / run_folder.MODEL,

@@ -69,15 +69,15 @@ class RunLength(keras.callbacks.Callback):
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if self.first_batch and self.batch == self.epoch_steps:
             raise StopIteration  # How `fit` learns that a resumed epoch is a shorter one.
-        if (optimizer := self._run_adam) and self.has_known_end:
+        if (optimizer := self._run_adam) and self._has_known_end:
             limit = (self.step + 1) / _CLOCK_WARM_UP_STEPS if self.minutes else 1
             optimizer.follow(
-                self.share(), self.share(self.model.steps_per_execution), min(1, limit)
+                self._share(), self._share(self.model.steps_per_execution), min(1, limit)
             )
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         done = min(self.first_batch + batch + 1, self.epoch_steps or math.inf) - self.batch
-        done = int(min(done, self.steps_left))
+        done = int(min(done, self._steps_left))
         self.batch += done
         self.step += done
         self.step_ended = monotonic()
@@ -86,7 +86,7 @@ class RunLength(keras.callbacks.Callback):
             self.seconds, self._reserved = distribute.greatest(
                 self.model.distribute_strategy, [self.seconds, self.seconds_after]
             )
-        if self.is_over:
+        if self._is_over:
             self.model.stop_training = True
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -108,24 +108,24 @@ class RunLength(keras.callbacks.Callback):
             optimizer.factor.assign(1.0)
 
     @property
-    def steps_left(self) -> float:
+    def _steps_left(self) -> float:
         return math.inf if self.steps is None else max(0, self.steps - self.step)
 
     @property
-    def is_over(self) -> bool:
-        return not self.steps_left or self.seconds >= self._last_second
+    def _is_over(self) -> bool:
+        return not self._steps_left or self.seconds >= self._last_second
 
     @property
     def _last_second(self) -> float:
         return 60 * self.minutes - self._reserved if self.minutes else math.inf
 
     @property
-    def has_known_end(self) -> bool:
+    def _has_known_end(self) -> bool:
         return bool(self.steps or self.minutes or self.epoch_steps)
 
-    def share(self, steps_ahead: int = 0) -> float:
+    def _share(self, steps_ahead: int = 0) -> float:
         """The share of the run that is done, from 0 to 1."""
-        if not self.has_known_end and self.epochs == 1:
+        if not self._has_known_end and self.epochs == 1:
             raise InputError(
                 "The schedule spans the run, but the dataset's size is unknown. Give `fit` "
                 "`steps_per_epoch`, add a RunLength callback, or give the schedule a `length`."

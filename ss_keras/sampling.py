@@ -84,7 +84,7 @@ class SamplingFlags(keras.layers.Layer):
     def counts(self) -> Counts:
         return Counts(*self._counts.numpy().tolist())
 
-    def step_key(self) -> tf.Tensor:
+    def _step_key(self) -> tf.Tensor:
         """The random key of the coming training batch, on this replica."""
         return randomness.fold(self.seed, self._counts.value[0], _replica())
 
@@ -98,7 +98,7 @@ class SamplingFlags(keras.layers.Layer):
             overall = self.teacher_forcing_probability.value
             positions = tf.cast(tf.range(tf.shape(tokens)[1]), tf.float32)
             probability = overall + (1 - overall) * self._position_decay.value**positions
-            flags = _toss(eligible, probability, self.step_key())
+            flags = _toss(eligible, probability, self._step_key())
         else:
             return tf.zeros_like(tokens, tf.int32)
         if training:

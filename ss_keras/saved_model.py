@@ -31,7 +31,7 @@ def write(
     # Only what inference reads. A Keras model would bring its optimizer along.
     root = tf.Module()
     root.weights = [weight.value for weight in network.encoder.weights + network.decoder.weights]
-    root.tokenizers = [tokenizer.resource for tokenizer in tokenizers]
+    root.tokenizers = [tokenizer._resource for tokenizer in tokenizers]
     # Python's loader merges resources whose ops have one name, and tensorflow-text gives every
     # tokenizer the same. Both sides would then be read with one vocabulary.
     for index, tokenizer in enumerate(root.tokenizers):

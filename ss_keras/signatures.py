@@ -202,7 +202,7 @@ class Signatures:
 
         def step(inputs: tuple, state: Any) -> tuple[tuple, Any]:
             previous, token = inputs
-            out = decoder._advance(decoder.embed(previous), state, memory)
+            out = decoder._advance(decoder._embed(previous), state, memory)
             chosen = tf.gather(tf.nn.log_softmax(out.logits + bias), token, batch_dims=1)
             return (chosen, out.weights), out.states
 

@@ -81,7 +81,7 @@ class Tokenizer:
         self.unspoken_ids = (PADDING_ID, START_ID, *(i + NUM_RESERVED for i in never))
 
     @functools.cached_property
-    def resource(self) -> Any:
+    def _resource(self) -> Any:
         """The tensorflow-text tokenizer, which an export has to track."""
         with tf.init_scope():
             return text_ops().SentencepieceTokenizer(_with_rules(self.model))
@@ -91,7 +91,7 @@ class Tokenizer:
         text = text_ops().normalize_utf8(valid_utf8(text), "NFC")
         for plain, escaped in ESCAPES if self._lossless else ():
             text = tf.strings.regex_replace(text, plain, escaped)
-        ids = self.resource.tokenize(text)
+        ids = self._resource.tokenize(text)
         return ids.with_flat_values(ids.flat_values + NUM_RESERVED)
 
     def detokenize(self, ids: tf.Tensor | tf.RaggedTensor) -> tf.Tensor:
@@ -106,10 +106,10 @@ class Tokenizer:
             validate=False,
         )
         if not self._lossless:
-            return valid_utf8(self.resource.detokenize(pieces))
+            return valid_utf8(self._resource.detokenize(pieces))
         # SentencePiece drops every space before the first character, so an "A" stands in front.
         guard = tf.fill([tf.shape(ids)[0], 1], self.pieces.index("<0x41>") - NUM_RESERVED)
-        text = valid_utf8(self.resource.detokenize(tf.concat([guard, pieces], 1)))
+        text = valid_utf8(self._resource.detokenize(tf.concat([guard, pieces], 1)))
         # An unseen symbol is spelled in bytes, together with the mark for its space.
         text = tf.strings.regex_replace(text, SPACE_MARK, " ")
         text = tf.strings.regex_replace(text, "^A ?" if self._strips_first_space else "^A", "")

@@ -101,7 +101,7 @@ class Trainer(Network):
         if len(args) > 4:
             raise InputError("Pass `callbacks`, and the arguments after it, by name.")
         for data in (x, kwargs.get("validation_data")):
-            if not isinstance(data, tf.data.Dataset) and hasattr(data, "fingerprint"):
+            if not isinstance(data, tf.data.Dataset) and hasattr(data, "_fingerprint"):
                 raise InputError("`fit` takes batches: pass `model.make_dataset(corpus)`.")
         self._assert_compile_called("fit")
         callbacks = keras.tree.flatten(getattr(callbacks, "callbacks", callbacks) or [])
@@ -244,7 +244,7 @@ class Trainer(Network):
                 next(iterator)
             self._batches_to_skip = 0
             return run_batches(
-                iterator, self._run_length.steps_left if self._run_length else math.inf
+                iterator, self._run_length._steps_left if self._run_length else math.inf
             )
 
         self.train_function = train_function

@@ -110,7 +110,7 @@ def train(
             recorder = Recorder(valid, folder, settings, recorder.rows, after_step=length.step)
             saving = checkpoint.Checkpoint(phase_folder, settings.checkpoint_minutes)
             fit(_ENDLESS_EPOCHS, recorder, phase, saving)
-            if phase.steps_left and phase.is_over:
+            if phase._steps_left and phase._is_over:
                 _log.warning(
                     f"The time ran out after {phase.step:,} of the last phase's "
                     f"{settings.sentence_steps:,} steps. Allow more --minutes."
@@ -131,6 +131,6 @@ class _PausingCheckpoint(checkpoint.Checkpoint):
         self._pause_after = pause_after
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if self._run.share() > self._pause_after:
+        if self._run._share() > self._pause_after:
             self._save()
             raise Paused

@@ -152,7 +152,7 @@ def test_attention_reads_the_top_hidden_state_and_no_masked_position(kind):
     cell = ready(ScheduledSamplingCell(CELLS["stacked"](), SIZE, 4, Attention(3, 5, kind)))
     below, hidden, carry = np.random.default_rng(1).normal(size=(3, 4, UNITS)).astype("float32")
     memory = cell.prepare_memory(REGIONS, np.tile([True, False, True], (4, 1)))
-    step = cell.step(TOKENS[:, 0], FLAGS[:, 0], cell.start_state([below, hidden, carry]), memory)
+    step = cell._step(TOKENS[:, 0], FLAGS[:, 0], cell.start_state([below, hidden, carry]), memory)
 
     query_kernel, key_kernel, *v = cell.attention.get_weights()
     query, keys = (hidden @ query_kernel)[:, None], REGIONS @ key_kernel
@@ -166,7 +166,7 @@ def test_a_step_gives_back_its_softmax_and_the_token_that_it_fed():
     states = [tf.one_hot([7, 8], SIZE), tf.zeros([2, UNITS])]
     with tf.GradientTape() as tape:
         tape.watch(states)
-        step = cell.step(tf.constant([3, 4]), tf.constant([0, 1]), states)
+        step = cell._step(tf.constant([3, 4]), tf.constant([0, 1]), states)
     assert step.fed.numpy().tolist() == [3, 8]
     assert_close(step.states[0], tf.nn.softmax(step.logits))
     softmax, table = tape.gradient(step.logits, [states[0], cell.embeddings])

@@ -206,7 +206,7 @@ def test_the_best_model_and_the_patience_outlast_a_crash(run, tmp_path, monkeypa
 
     def scoring():
         best = tmp_path / "best.keras"
-        return ss_keras.TranslationScore(toy_corpus(2), every=2, patience=3, best_path=best)
+        return ss_keras.TranslationScore(toy_corpus(2), every_steps=2, patience=3, best_path=best)
 
     monkeypatch.setattr("ss_keras.callbacks.score", scripted)
     with pytest.raises(MemoryError):

@@ -51,7 +51,7 @@ def numbered(count):
 def test_a_messy_file_reads_as_the_clean_one(read, source, caplog):
     corpus = read(source)
     assert list(corpus) == PAIRS
-    assert corpus.fingerprint == read(SOURCE).fingerprint
+    assert corpus._fingerprint == read(SOURCE)._fingerprint
     assert corpus.skipped == {}
     assert not caplog.records
 
@@ -233,7 +233,7 @@ def test_memory_grows_with_neither_the_corpus_nor_a_line(tmp_path):
 
 def test_the_fingerprint_sees_order_and_boundaries():
     lists = (["ab", "x"], ["c", "y"]), (["a", "x"], ["bc", "y"]), (["x", "ab"], ["y", "c"])
-    assert len({Corpus.from_lists(*sides).fingerprint for sides in lists}) == 3
+    assert len({Corpus.from_lists(*sides)._fingerprint for sides in lists}) == 3
 
 
 def test_sample():

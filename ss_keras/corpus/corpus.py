@@ -111,13 +111,13 @@ class Corpus:
         return type(self)(self._spool, dict(self.skipped))  # The spool never changes.
 
     @property
-    def fingerprint(self) -> str:
+    def _fingerprint(self) -> str:
         """A hex digest of the pairs in order, whatever format they came in."""
         return self._spool.digest
 
     @property
     def _summary(self) -> str:
-        return f"{len(self):,} pairs with fingerprint {self.fingerprint[:16]}"
+        return f"{len(self):,} pairs with fingerprint {self._fingerprint[:16]}"
 
     def sample(self, count: int, seed: int = 0) -> list[tuple[str, str]]:
         """Draws `count` pairs uniformly, or all if there are no more, in the corpus's order."""
