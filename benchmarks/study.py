@@ -123,20 +123,24 @@ def run(task: str, seed: int, arguments: argparse.Namespace) -> None:
         keys = ((x["task"], x["seed"], x["recipe"]) for x in recorded(arguments.results))
         return (task, seed, name) not in keys
 
-    # One at a time, so that an interruption loses one run. The work folder keeps what they share.
-    for name in filter(is_missing, FINALISTS if is_final else list(all_recipes)[1:]):
+    missing = list(filter(is_missing, [BASELINE, *FINALISTS] if is_final else all_recipes))
+    if len(missing) == 1:  # `compare` takes two.
+        missing.append("argmax" if missing == [BASELINE] else BASELINE)
+    # One more at a time, so that an interruption loses one run. The work folder keeps the first.
+    for name in missing[1:]:
+        pair = (missing[0], name)
         results = compare(
             train,
             valid,
             arguments.work / f"{task}-{seed}",
-            {key: all_recipes[key] for key in (BASELINE, name)},
+            {key: all_recipes[key] for key in pair},
             seeds=1,
             seed=seed,
             test=test if is_final else None,
             epochs=TASKS[task].epochs,
             **TASKS[task].settings,
         )
-        for key in filter(is_missing, (BASELINE, name)):
+        for key in filter(is_missing, pair):
             with arguments.results.open("a") as file:
                 print(json.dumps({"task": task, **line_for(key, results)}), file=file)
 

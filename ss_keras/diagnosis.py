@@ -36,7 +36,7 @@ def diagnose(model: Seq2Seq, corpus: Corpus, *, max_pairs: int = 1000) -> dict[s
         raise InputError(f"`model` must be a Seq2Seq. Received: {type(model).__name__}")
     _check_corpus(corpus)
     check_number("max_pairs", max_pairs, 1, whole=True)
-    corpus = Corpus.from_lists(*zip(*corpus.sample(max_pairs), strict=True))
+    corpus = Corpus.from_lists(*zip(*corpus._sample(max_pairs), strict=True))
     predict = _predictor(model._inference.network())
     by_position = _Tally(("teacher_forced", "free_running"))
     recovery = _Tally(("undisturbed", "after_wrong_token"))

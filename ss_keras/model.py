@@ -89,7 +89,7 @@ class Seq2Seq(Trainer):
         _check_corpus(corpus)
         # Refuses a wrong option before the slow part.
         Architecture.create(**{k: options[k] for k in options.keys() - {"seed", *_LAYER_ARGUMENTS}})
-        sources, targets = map(list, zip(*corpus.sample(_VOCABULARY_SAMPLE), strict=True))
+        sources, targets = map(list, zip(*corpus._sample(_VOCABULARY_SAMPLE), strict=True))
         rest = (len(corpus), vocabulary_size, placeholders)
         if not shared_vocabulary:
             source = make_tokenizer(source_vocabulary, sources, *rest)

@@ -14,7 +14,7 @@ import filelock
 import keras
 import numpy as np
 
-from ss_keras import distribute
+from ss_keras import distribute, xla
 from ss_keras.errors import InputError, check_version
 from ss_keras.model import FORMAT_VERSION, Seq2Seq
 
@@ -61,6 +61,7 @@ def save_model(model: keras.Model, path: Path, extra: dict[str, bytes] | None = 
         with zipfile.ZipFile(partial, "a") as archive:
             for name, content in (extra or {}).items():
                 archive.writestr(name, content)
+    xla.release_memory()
 
 
 @contextlib.contextmanager

@@ -33,6 +33,6 @@ def prefer_onednn() -> None:
 
 
 def release_memory() -> None:
-    """Compiling frees hundreds of megabytes, which glibc would keep for the thread that did it."""
+    """Compiling and saving free hundreds of megabytes, which glibc would keep for their thread."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

@@ -223,7 +223,7 @@ def test_memory_grows_with_neither_the_corpus_nor_a_line(tmp_path):
     tracemalloc.start()
     try:
         train, _ = Corpus.from_table(path).hold_out(10)
-        train.sample(10)
+        train._sample(10)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -238,9 +238,9 @@ def test_the_fingerprint_sees_order_and_boundaries():
 
 def test_sample():
     corpus = numbered(1000)
-    assert corpus.sample(1000) == corpus.sample(5000) == list(corpus)
-    sample = corpus.sample(400, seed=1)
-    assert sample == corpus.sample(400, seed=1) != corpus.sample(400, seed=2)
+    assert corpus._sample(1000) == corpus._sample(5000) == list(corpus)
+    sample = corpus._sample(400, seed=1)
+    assert sample == corpus._sample(400, seed=1) != corpus._sample(400, seed=2)
     assert len(set(sample) & set(corpus)) == 400
     quarters = Counter(int(source[1:]) // 250 for source, _ in sample)
     assert all(70 < quarters[quarter] < 130 for quarter in range(4))

@@ -119,7 +119,7 @@ class Corpus:
     def _summary(self) -> str:
         return f"{len(self):,} pairs with fingerprint {self._fingerprint[:16]}"
 
-    def sample(self, count: int, seed: int = 0) -> list[tuple[str, str]]:
+    def _sample(self, count: int, seed: int = 0) -> list[tuple[str, str]]:
         """Draws `count` pairs uniformly, or all if there are no more, in the corpus's order."""
         if count < 0:
             raise InputError(f"`count` must be 0 or more, got {count}.")
