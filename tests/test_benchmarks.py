@@ -8,6 +8,8 @@ import gpu
 import numpy as np
 import pytest
 import stablehlo
+import study
+import study_report
 import tensorflow as tf
 from teacher_forcing import TeacherForced
 from toy import randomize
@@ -49,3 +51,36 @@ def test_jaxlib_runs_our_step_without_tensorflow_and_notices_a_wrong_gradient(
     assert "| default, sampling, float32 |" in done.stdout
     assert done.returncode == 1
     assert done.stderr.endswith("on the CPU: wrong\n")
+
+
+def study_line(task, seed, recipe, value):
+    scores = {study.TASKS[task].settings["monitor"]: value}
+    columns = [f"{split} {search}" for split in ("valid", "test") for search in ("greedy", "beam")]
+    line = {"task": task, "seed": seed, "recipe": recipe, "seconds": 120}
+    return json.dumps({**line, "scores": dict.fromkeys(columns, scores)}) + "\n"
+
+
+def test_the_study_report_pairs_the_seeds_and_marks_only_steady_gains(tmp_path, capsys):
+    values = {
+        ("multi30k", study.BASELINE): [10, 40, 41, 42],
+        ("multi30k", "steady"): [11, 41, 42.1, 42.9],
+        ("multi30k", "lucky"): [12, 43, 41, 42],
+        ("cmudict", study.BASELINE): [9, 5, 5, 5],
+        ("cmudict", "steady"): [9, 4.5, 4.5, 4.5],
+    }
+    results, plot = tmp_path / "study.jsonl", tmp_path / "study.svg"
+    results.write_text(
+        "".join(
+            study_line(task, seed, recipe, value)
+            for (task, recipe), by_seed in values.items()
+            for seed, value in enumerate(by_seed)
+        )
+    )
+    study_report.main(["--results", str(results), "--plot", str(plot)])
+    screen, multi30k, cmudict = capsys.readouterr().out.split("\n\n")
+    assert "| lucky | 12.00 / 12.00 |  |  |" in screen
+    assert f"| teacher forcing | 2 |{' 41.00 ± 1.00 |' * 4}  |  |" in multi30k
+    assert f"| steady | 2 |{' 42.00 ± 0.95 |' * 4} **+1.00** | **+1.00** |" in multi30k
+    assert f"| lucky | 2 |{' 42.00 ± 1.00 |' * 4} +1.00 | +1.00 |" in multi30k
+    assert "| **+10.00%** | **+10.00%** |" in cmudict
+    assert "Fewer symbol errors" in plot.read_text()

@@ -1,0 +1,144 @@
+"""Prints the study's tables as Markdown, and draws its plot.
+
+    python benchmarks/study_report.py --plot docs/study.svg
+
+A gain is over teacher forcing with the same seed: in BLEU, or as the share of errors removed.
+"""
+
+import argparse
+import statistics
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib as mpl
+from matplotlib.figure import Figure
+from study import BASELINE, RESULTS, SEEDS, TASKS, recorded
+
+from ss_keras.significance import LEVEL, p_over_seeds
+
+SEARCHES = ("greedy", "beam")
+Runs = dict[str, dict[int, dict[str, Any]]]  # by recipe, then by seed
+
+
+def runs_of(lines: list[dict[str, Any]], task: str, stage: str) -> Runs:
+    """The runs of one stage that have their baseline."""
+    chosen = [line for line in lines if line["task"] == task and line["seed"] in SEEDS[stage]]
+    paired = {line["seed"] for line in chosen if line["recipe"] == BASELINE}
+    runs: Runs = {}
+    for line in chosen:
+        if line["seed"] in paired:
+            runs.setdefault(line["recipe"], {})[line["seed"]] = line
+    return runs
+
+
+def counts_errors(task: str) -> bool:
+    return TASKS[task].settings["monitor"] != "bleu"
+
+
+def score(run: dict[str, Any], column: str) -> float:
+    return run["scores"][column][TASKS[run["task"]].settings["monitor"]]
+
+
+def gains(runs: Runs, recipe: str, column: str) -> list[float]:
+    """For each seed. More is better."""
+    found = []
+    for seed, run in runs[recipe].items():
+        own, baseline = score(run, column), score(runs[BASELINE][seed], column)
+        found.append(100 * (1 - own / baseline) if counts_errors(run["task"]) else own - baseline)
+    return found
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = ["| " + " | ".join(row) + " |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
+
+
+def screen_table(lines: list[dict[str, Any]]) -> str:
+    tasks = {task: runs_of(lines, task, "screen") for task in TASKS}
+
+    def cell(runs: Runs, recipe: str) -> str:
+        own = runs.get(recipe, {}).values()
+        return " / ".join(f"{score(run, f'valid {s}'):.2f}" for run in own for s in SEARCHES)
+
+    recipes = dict.fromkeys(recipe for runs in tasks.values() for recipe in runs)
+    return table(
+        ["Recipe", *(f"{TASKS[task].title}: {measure(task)}" for task in tasks)],
+        ([recipe, *(cell(runs, recipe) for runs in tasks.values())] for recipe in recipes),
+    )
+
+
+def measure(task: str) -> str:
+    return "symbol error rate" if counts_errors(task) else "BLEU"
+
+
+def final_table(task: str, runs: Runs) -> str:
+    columns = [f"{split} {search}" for split in ("valid", "test") for search in SEARCHES]
+
+    def mean(recipe: str, column: str) -> str:
+        values = [score(run, column) for run in runs[recipe].values()]
+        spread = f" ± {statistics.stdev(values):.2f}" if len(values) > 1 else ""
+        return f"{statistics.fmean(values):.2f}{spread}"
+
+    def gain(recipe: str, column: str) -> str:
+        if recipe == BASELINE:
+            return ""
+        values = gains(runs, recipe, column)
+        text = f"{statistics.fmean(values):+.2f}" + "%" * counts_errors(task)
+        return f"**{text}**" if len(values) > 1 and p_over_seeds(values) < LEVEL else text
+
+    def row(recipe: str) -> list[str]:
+        minutes = statistics.fmean(run["seconds"] for run in runs[recipe].values()) / 60
+        return [
+            recipe,
+            f"{minutes:.0f}",
+            *(mean(recipe, column) for column in columns),
+            *(gain(recipe, f"test {search}") for search in SEARCHES),
+        ]
+
+    names = ["`{}`, {}".format(*column.split()) for column in columns]
+    header = [f"{TASKS[task].title}: {measure(task)}", "Minutes", *names]
+    return table([*header, *(f"Gain, {search}" for search in SEARCHES)], map(row, runs))
+
+
+def draw(finals: dict[str, Runs], path: Path) -> None:
+    """A panel for each task, with a dot for each seed's gain on `test` and a bar for their mean."""
+    recipes = [*dict.fromkeys(r for runs in finals.values() for r in runs if r != BASELINE)]
+    figure = Figure(figsize=(1.5 + 3 * len(finals), 1.4 + 0.6 * len(recipes)), layout="constrained")
+    panels = figure.subplots(1, len(finals), sharey=True, squeeze=False)[0]
+    for panel, (task, runs) in zip(panels, finals.items(), strict=True):
+        for number, search in enumerate(SEARCHES):
+            for recipe in filter(runs.__contains__, recipes):
+                values = gains(runs, recipe, f"test {search}")
+                y = recipes.index(recipe) + 0.34 * number - 0.17
+                colour = f"C{number}"
+                panel.barh(y, statistics.fmean(values), 0.3, color=colour, alpha=0.3)
+                panel.plot(values, [y] * len(values), ".", color=colour, label=search)
+        panel.axvline(0, color="black", linewidth=0.8)
+        panel.set_title(TASKS[task].title, fontsize=10)
+        panel.set_xlabel("Fewer symbol errors, %" if counts_errors(task) else "Gain in BLEU")
+    panels[0].set_yticks(range(len(recipes)), recipes)
+    panels[0].invert_yaxis()
+    marks = {line.get_label(): line for line in panels[0].lines}
+    figure.legend([marks[s] for s in SEARCHES], SEARCHES, loc="outside lower center", ncols=2)
+    # The same results give the same file.
+    with mpl.rc_context({"svg.hashsalt": "study", "svg.fonttype": "none"}):
+        figure.savefig(path, metadata={"Date": None})
+
+
+def main(words: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--results", type=Path, default=RESULTS)
+    parser.add_argument("--plot", type=Path, help="an .svg or .png file")
+    arguments = parser.parse_args(words)
+    lines = recorded(arguments.results)
+    finals = {task: runs for task in TASKS if (runs := runs_of(lines, task, "final"))}
+    print(screen_table(lines), *(final_table(*item) for item in finals.items()), sep="\n\n")
+    if arguments.plot and not finals:
+        parser.error("The plot shows the final, which has no results yet.")
+    if arguments.plot:
+        draw(finals, arguments.plot)
+
+
+if __name__ == "__main__":
+    main()
