@@ -244,7 +244,7 @@ class ScheduledSamplingCell(keras.layers.Layer):
         noise = None
         if training and self._seeds is not None:
             noise = Noise(keras.random.uniform(tf.shape(token), dtype="float32", seed=self._seeds))
-        step = self.step(token, flag, states, memory, noise, training)
+        step = self._step(token, flag, states, memory, noise, training)
         return tf.cast(step.logits, self.compute_dtype), step.states
 
     def get_initial_state(self, batch_size: Any = None) -> list[tf.Tensor]:
