@@ -19,6 +19,16 @@ class Memory(NamedTuple):
     mask: tf.Tensor  # [batch, positions], False on padding
 
 
+def _product(x: tf.Tensor, y: tf.Tensor, adj_y: bool = False) -> tf.Tensor:
+    """`tf.matmul` over a batch, by the one operation that TensorFlow does not hand to oneDNN.
+
+    oneDNN compiles and keeps half a megabyte of code for each shape, and a search meets thousands.
+    """
+    if x.dtype == tf.float16:  # A CPU has no such kernel for it.
+        return tf.matmul(x, y, adjoint_b=adj_y)
+    return tf.raw_ops.BatchMatMulV3(x=x, y=y, Tout=x.dtype, adj_y=adj_y)
+
+
 @keras.saving.register_keras_serializable("ss_keras")
 class Attention(keras.layers.Layer):
     """Attention for a `ScheduledSamplingCell`.
@@ -84,9 +94,9 @@ class Attention(keras.layers.Layer):
             scores = tf.matmul(tf.reshape(hidden, [-1, self.units]), vector)
             scores = tf.reshape(scores, tf.shape(hidden)[:3])
         else:
-            scores = tf.matmul(query, keys, transpose_b=True) * self.units**-0.5
+            scores = _product(query, keys, adj_y=True) * self.units**-0.5
         weights, _ = softmax(tf.where(memory.mask[:, None], tf.cast(scores, tf.float32), -1e9))
-        context = tf.matmul(tf.cast(weights, values.dtype), values)
+        context = _product(tf.cast(weights, values.dtype), values)
         return (
             tf.reshape(tf.cast(context, state.dtype), [rows, self.output_size]),
             tf.reshape(weights, [rows, tf.shape(memory.keys)[1]]),

@@ -74,6 +74,14 @@ def test_a_trained_model_exports_its_weights_and_no_optimizer(trained, exported)
     assert sorted(sizes) == sorted(np.prod(weight.shape) for weight in trained.trainable_weights)
 
 
+def test_attention_avoids_the_batch_products_that_onednn_keeps_code_for(exported):
+    functions = meta_graph(exported).graph_def.library.function
+    operations = {node.op for function in functions for node in function.node_def}
+    assert {op for op in operations if op.startswith(("BatchMatMul", "Einsum"))} == {
+        "BatchMatMulV3"
+    }
+
+
 def test_the_export_holds_no_path_of_this_machine(exported):
     folders = (exported.parent, Path(ss_keras.__file__).parent, Path(tf.__file__).parent)
     content = b"".join(path.read_bytes() for path in exported.rglob("*") if path.is_file())
