@@ -1,9 +1,11 @@
-"""The options that define a `Seq2Seq`, and the presets."""
+"""The options that define a `Seq2Seq`."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from ss_keras.errors import InputError, check_choice, check_number
+from ss_keras.presets import preset_named
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,11 +26,11 @@ class Architecture:
     beam_size: int = 5
     max_length: int = 250
     max_length_ratio: float | None = None
-    # Not an option: it decides the wiring and the optimizer, which no option does.
+    # Not an option: it decides the wiring, the optimizer and the batch, which no option does.
     preset: str = "default"
 
     def __post_init__(self) -> None:
-        check_choice("preset", self.preset, PRESETS)
+        preset_named(self.preset)
         check_choice("cell_type", self.cell_type, ("gru", "lstm"))
         check_choice("attention", self.attention, ("additive", "dot"))
         for name in ("embedding_dim", "units", "num_encoder_layers", "num_decoder_layers"):
@@ -43,14 +45,11 @@ class Architecture:
     @classmethod
     def create(cls, preset: str = "default", **options: Any) -> "Architecture":
         """A preset with some options changed. `dropout` sets all four rates."""
-        check_choice("preset", preset, PRESETS)
-        if (rate := options.pop("dropout", None)) is not None:
-            check_number("dropout", rate, 0, below=1)
-            options = dict.fromkeys(DROPOUTS, rate) | options
+        options = _each_dropout(preset_named(preset).network) | _each_dropout(options)
         known = [field.name for field in dataclasses.fields(cls)]
         if unknown := sorted(set(options) - set(known)):
             raise InputError(f"Unknown option {unknown[0]!r}. The options are: {', '.join(known)}.")
-        return cls(preset=preset, **{**PRESETS[preset], **options})
+        return cls(preset=preset, **options)
 
     @property
     def paddle(self) -> bool:
@@ -61,13 +60,12 @@ MAX_BEAM_SIZE = 64
 MAX_LENGTH = 1024
 MAX_SAMPLES = 64
 DROPOUTS = ("source_dropout", "encoder_dropout", "target_dropout", "output_dropout")
-PRESETS: dict[str, dict[str, Any]] = {
-    "default": {},
-    "paddle": {
-        "embedding_dim": 512,
-        "units": 512,
-        "label_smoothing": 0.0,
-        "beam_size": 3,
-        **dict.fromkeys(DROPOUTS, 0.0),
-    },
-}
+
+
+def _each_dropout(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Spells `dropout` out as the four rates. One that is named wins."""
+    options = dict(options)
+    if (rate := options.pop("dropout", None)) is None:
+        return options
+    check_number("dropout", rate, 0, below=1)
+    return dict.fromkeys(DROPOUTS, rate) | options

@@ -15,9 +15,9 @@ import tensorflow as tf
 
 from ss_keras.corpus import Corpus
 from ss_keras.errors import InputError
+from ss_keras.presets import BATCH_TOKENS
 from ss_keras.tokenizer import END_ID, PADDING_ID, START_ID, Tokenizer
 
-BATCH_TOKENS = 1100
 MAX_BUCKETS = 6
 # A shape costs seconds to compile, so each has to be worth this many batches a pass.
 _BATCHES_PER_BUCKET = 20
@@ -76,6 +76,7 @@ class Batches:
         batch_tokens: About how many target tokens a batch holds.
         batch_size: A fixed number of rows, in place of `batch_tokens`.
         row_multiple: Batches are padded to a multiple of this, to split evenly.
+        usual_tokens: The default of `batch_tokens`, on all but a small corpus.
     """
 
     def __init__(
@@ -86,6 +87,7 @@ class Batches:
         batch_tokens: int | None = None,
         batch_size: int | None = None,
         row_multiple: int = 1,
+        usual_tokens: int = BATCH_TOKENS,
     ) -> None:
         with tempfile.TemporaryFile() as spool:
             histogram, num_chunks = _spool(corpus, tokenizers, max_length, spool)
@@ -93,7 +95,7 @@ class Batches:
             _report_skipped(len(corpus), num_pairs, max_length)
             num_tokens = int(histogram.sum(0) @ lengths)
             # A small corpus gets smaller batches, so that an epoch still has some updates.
-            batch_tokens = batch_tokens or min(BATCH_TOKENS, max(64, num_tokens // 25))
+            batch_tokens = batch_tokens or min(usual_tokens, max(64, num_tokens // 25))
             num_batches = num_pairs // batch_size if batch_size else num_tokens // batch_tokens
             bucket_of = _choose_buckets(
                 histogram, min(MAX_BUCKETS, max(1, num_batches // _BATCHES_PER_BUCKET))

@@ -20,15 +20,8 @@ import typer
 
 from ss_keras.corpus import read_lines
 from ss_keras.errors import InputError
-from ss_keras.settings import (
-    DATA,
-    Pairs,
-    Settings,
-    flag,
-    overlay,
-    read_toml,
-    recipe_settings,
-)
+from ss_keras.options import overlay, read_toml, recipe_settings, settings_for
+from ss_keras.settings import DATA, Pairs, Settings, flag
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 _log = logging.getLogger("ss_keras")
@@ -106,7 +99,7 @@ def _root(
 @_with_options(Settings)
 def train(context: typer.Context, config: Config = None, **options: Any) -> None:
     """Train a model, or resume the run in --output."""
-    settings = Settings(**_typed_options(context, options))
+    settings = settings_for(_typed_options(context, options))
     if settings.output is None:
         raise InputError(f"Give {flag('output')}, the folder for this run.")
     data = settings.read_data()

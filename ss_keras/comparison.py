@@ -15,9 +15,10 @@ from ss_keras.architecture import MAX_BEAM_SIZE
 from ss_keras.corpus import Corpus
 from ss_keras.errors import InputError, check_number
 from ss_keras.forking import Runs
+from ss_keras.options import as_flags, recipe_settings
 from ss_keras.recipes import schedule
 from ss_keras.scoring import score
-from ss_keras.settings import DEFAULT_EPOCHS, MONITORS, Settings, as_flags, recipe_settings
+from ss_keras.settings import DEFAULT_EPOCHS, MONITORS, Settings
 
 FORMAT_VERSION = 1
 RESULTS, PAGE = "comparison.json", "comparison.html"

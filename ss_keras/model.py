@@ -17,6 +17,7 @@ from ss_keras.batching import Batches
 from ss_keras.corpus import Corpus
 from ss_keras.errors import InputError, check_number, check_version
 from ss_keras.network import Network
+from ss_keras.presets import preset_named
 from ss_keras.signatures import LENGTH_MARGIN, Decoding, Signatures, run_signature, warn_of_cuts
 from ss_keras.tokenizer import Tokenizer
 from ss_keras.trainer import Trainer
@@ -40,7 +41,7 @@ class Seq2Seq(Trainer):
     Args:
         source_tokenizer: A `Tokenizer`. `from_corpus` learns both.
         target_tokenizer: The same one, or another.
-        preset: `"default"`, or `"paddle"` for PaddlePaddle's reference network.
+        preset: `"default"`, `"phonemes"`, or `"paddle"` for PaddlePaddle's reference network.
         seed: Fixes the first weights, the order of the data, dropout and the flags.
         **options: Changes to the preset, such as `units`, `embedding_dim`, `cell_type`,
             `num_encoder_layers`, `attention` and `dropout`; and Keras's `dtype` and `name`.
@@ -67,8 +68,8 @@ class Seq2Seq(Trainer):
         cls,
         corpus: Corpus,
         *,
-        source_vocabulary: str | os.PathLike[str] = "subwords",
-        target_vocabulary: str | os.PathLike[str] = "subwords",
+        source_vocabulary: str | os.PathLike[str] | None = None,
+        target_vocabulary: str | os.PathLike[str] | None = None,
         shared_vocabulary: bool = False,
         vocabulary_size: int | None = None,
         placeholders: Sequence[str] = (),
@@ -79,7 +80,7 @@ class Seq2Seq(Trainer):
         Args:
             corpus: The training pairs.
             source_vocabulary: `"subwords"`, `"characters"`, `"symbols"` (separated by spaces),
-                or the path of your own SentencePiece model.
+                or the path of your own SentencePiece model. By default the preset's.
             target_vocabulary: Likewise.
             shared_vocabulary: Learns one vocabulary from both sides.
             vocabulary_size: The most ids a side. By default it follows the size of the corpus.
@@ -88,7 +89,12 @@ class Seq2Seq(Trainer):
         """
         _check_corpus(corpus)
         # Refuses a wrong option before the slow part.
-        Architecture.create(**{k: options[k] for k in options.keys() - {"seed", *_LAYER_ARGUMENTS}})
+        network = {k: options[k] for k in options.keys() - {"seed", *_LAYER_ARGUMENTS}}
+        preset = preset_named(Architecture.create(**network).preset)
+        if source_vocabulary is None:
+            source_vocabulary = preset.source_vocabulary
+        if target_vocabulary is None:
+            target_vocabulary = preset.target_vocabulary
         sources, targets = map(list, zip(*corpus._sample(_VOCABULARY_SAMPLE), strict=True))
         rest = (len(corpus), vocabulary_size, placeholders)
         if not shared_vocabulary:
@@ -127,7 +133,7 @@ class Seq2Seq(Trainer):
         Args:
             corpus: The pairs. Those longer than the model's `max_length` are skipped and reported.
             batch_tokens: About how many target tokens a batch holds, over all replicas. By default
-                1,100, and fewer for a small corpus.
+                the preset's, which is usually 1,100, and fewer for a small corpus.
             batch_size: A number of pairs instead. The `paddle` preset's default is 32.
             shuffle: Shuffles the whole corpus, in an order that follows from the model's seed and
                 from how many batches it has been trained on.
@@ -138,8 +144,9 @@ class Seq2Seq(Trainer):
                 check_number(name, value, 1, whole=True)
         if batch_tokens and batch_size:
             raise InputError("Give `batch_tokens` or `batch_size`, not both.")
-        if self.architecture.paddle and not batch_tokens:
-            batch_size = batch_size or 32
+        preset = preset_named(self.architecture.preset)
+        if not batch_tokens:
+            batch_size = batch_size or preset.batch_size
         replicas = self.distribute_strategy.num_replicas_in_sync
         batches = Batches(
             corpus,
@@ -148,6 +155,7 @@ class Seq2Seq(Trainer):
             batch_tokens,
             batch_size,
             replicas,
+            preset.batch_tokens,
         )
         dataset = batches.dataset(self.seed if shuffle else None, self._pass_number)
         # For a checkpoint to recognise.

@@ -1,17 +1,13 @@
 """The settings of `ss-keras train`. It imports no TensorFlow, so that mistakes are told at once."""
 
 import dataclasses
-import difflib
-import os
-import shlex
-import tomllib
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ss_keras.architecture import MAX_SAMPLES, PRESETS, Architecture
+from ss_keras.architecture import MAX_SAMPLES, Architecture
 from ss_keras.corpus import Corpus
 from ss_keras.errors import InputError, check_choice, check_number
+from ss_keras.presets import PRESETS
 
 # The sign that makes a greater score the better one.
 MONITORS = {"bleu": 1, "chrf": 1, "word_error_rate": -1, "symbol_error_rate": -1}
@@ -20,7 +16,6 @@ SCHEDULES = ("none", "constant", "linear", "exponential", "inverse_sigmoid")
 FEEDS = ("argmax", "sample", "mixture", "random", "word_dropout")
 SENTENCE_SCORES = ("overlap", "edit_distance")
 DEFAULT_EPOCHS = 12
-_COMPARED_SENTENCE_STEPS = 300
 _MOST_HELD_OUT = 1000
 
 
@@ -30,6 +25,10 @@ def _option(group: str, help: str, default: Any = None) -> Any:
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def as_choice(typed: str) -> str:
+    return typed.lower().replace("-", "_")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -103,7 +102,7 @@ class Settings(Pairs):
     sentence_learning_rate: float | None = _option("Last phase", "By default a tenth of the peak.")
 
     init_from: Path | None = _option("Model", "Fine-tune this run folder or .keras file.")
-    preset: str | None = _option("Model", f"{' or '.join(PRESETS)}.")
+    preset: str | None = _option("Model", f"{', '.join(PRESETS)}. Other options change it.")
     embedding_dim: int | None = _option("Model", "The width of the embeddings.")
     units: int | None = _option("Model", "The width of the recurrent cells.")
     cell_type: str | None = _option("Model", "gru or lstm.")
@@ -133,7 +132,7 @@ class Settings(Pairs):
     def __post_init__(self) -> None:
         for name in (*_CHOICES, "preset", "cell_type", "attention"):
             if isinstance(value := getattr(self, name), str):
-                object.__setattr__(self, name, value.lower().replace("-", "_"))
+                object.__setattr__(self, name, as_choice(value))
         object.__setattr__(self, "precision", self.precision.removeprefix("mixed_"))
         object.__setattr__(self, "placeholder", list(self.placeholder or ()) or None)
         object.__setattr__(self, "init_from", self.init_from and Path(self.init_from))
@@ -146,7 +145,7 @@ class Settings(Pairs):
             value = getattr(self, field.name)
             if field.type in (float, float | None) and type(value) is int:
                 object.__setattr__(self, field.name, float(value))
-        for names in _ALTERNATIVES:
+        for names in ALTERNATIVES:
             if len(given := self.given(*names)) > 1:
                 raise InputError(f"Give only one of {' and '.join(map(flag, given))}.")
         if self.init_from and (fixed := self.given(*SHAPE, *VOCABULARY)):
@@ -207,7 +206,7 @@ SAMPLING, LAST_PHASE, DATA = (
     for group in ("Sampling", "Last phase", "Data")
 )
 
-_ALTERNATIVES = (("epochs", "steps", "minutes"), ("batch_tokens", "batch_size"))
+ALTERNATIVES = (("epochs", "steps", "minutes"), ("batch_tokens", "batch_size"))
 _CHOICES: dict[str, Any] = {
     "schedule": SCHEDULES,
     "monitor": MONITORS,
@@ -227,95 +226,3 @@ _RANGES: dict[str, dict[str, Any]] = {
     "sentence_samples": {"low": 2, "high": MAX_SAMPLES, "whole": True},
     "seed": {"low": 0, "high": 2**31 - 1, "whole": True},
 }
-
-
-def as_flags(settings: Settings) -> str:
-    """The options that give these settings, apart from the data and the folder, for a shell."""
-    words = []
-    for field in dataclasses.fields(settings):
-        value = getattr(settings, field.name)
-        if field.name in (*DATA, "output") or value == field.default:
-            continue
-        if isinstance(value, bool):
-            words.append(flag(field.name if value else f"no_{field.name}"))
-            continue
-        for item in value if isinstance(value, list) else [value]:
-            words += [flag(field.name), str(item).removesuffix(".0" * isinstance(item, float))]
-    return shlex.join(words)
-
-
-def overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    """Merges options. One `over` also replaces those that it rules out, as steps do epochs."""
-    replaced = [key for group in _ALTERNATIVES if over.keys() & group for key in group]
-    if over.get("schedule") == "none":
-        replaced += SAMPLING
-    return {**{key: value for key, value in under.items() if key not in replaced}, **over}
-
-
-def _default_recipes(sentence_steps: int) -> dict[str, dict[str, Any]]:
-    last_phase = {"schedule": "none", "sentence_steps": sentence_steps}
-    return {
-        "teacher forcing": {"schedule": "none", "sentence_steps": 0},
-        "scheduled sampling": {"sentence_steps": 0},
-        "control of the last phase": {**last_phase, "sentence_weight": 0},
-        "last phase": last_phase,
-    }
-
-
-def recipe_settings(
-    recipes: Mapping[str, Mapping[str, Any]] | None, shared: Mapping[str, Any]
-) -> dict[str, Settings]:
-    """The settings of each recipe in a comparison. A recipe's own win over the `shared` ones."""
-    if recipes is None:
-        recipes = _default_recipes(shared.get("sentence_steps") or _COMPARED_SENTENCE_STEPS)
-    if not isinstance(recipes, Mapping) or len(recipes) < 2:
-        raise InputError("A comparison takes two recipes or more, each with a name of its own.")
-    known = [f.name for f in dataclasses.fields(Settings) if f.name not in (*DATA, "output")]
-    if any(isinstance(own, Mapping) and own.get("sentence_steps") for own in recipes.values()):
-        # The phase's other options are then for those recipes alone.
-        shared = {"sentence_steps": 0, **shared}
-    chosen = {}
-    for name, own in recipes.items():
-        try:
-            if not isinstance(name, str) or not name.strip() or not name.isprintable():
-                raise InputError("its name must be one line of text.")
-            if not isinstance(own, Mapping):
-                raise InputError("it must be a dict, such as {'schedule': 'none'}.")
-            for key in {**shared, **own}.keys() - known:
-                raise InputError(f"{key!r} is not a setting of a recipe.{_hint(key, known)}")
-            if "monitor" in own:
-                raise InputError("all recipes are judged by one monitor, so set it for all.")
-            chosen[name] = Settings(**overlay(shared, own))
-        except InputError as error:
-            raise InputError(f"In the recipe {name!r}, {error}") from None
-    return chosen
-
-
-def _hint(name: str, known: list[str]) -> str:
-    return "".join(f" Did you mean {n!r}?" for n in difflib.get_close_matches(str(name), known, 1))
-
-
-def read_toml(path: Path, known: list[str]) -> dict[str, Any]:
-    """A settings file's values, as they would be typed on the command line."""
-    try:
-        table = tomllib.loads(path.read_text("utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except ValueError as error:
-        raise InputError(f"{path} is not a TOML file in UTF-8: {error}") from None
-    values: dict[str, Any] = {}
-    for key, value in table.items():
-        name = key.lower().replace("-", "_").lstrip("_")
-        if isinstance(value, dict):
-            raise InputError(f"{path} has a section [{key}]. Put each setting at the top level.")
-        if name not in known:
-            raise InputError(f"{path} has an unknown setting {key!r}.{_hint(name, known)}")
-        if name in values:
-            raise InputError(f"{path} sets {name!r} twice.")
-        if name in ("placeholder", "recipe"):
-            values[name] = [str(x) for x in (value if isinstance(value, list) else [value])]
-        elif isinstance(value, list):
-            raise InputError(f"{path}: {key!r} takes one value, not a list.")
-        else:
-            values[name] = os.path.expanduser(str(value))
-    return values

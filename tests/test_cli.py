@@ -7,7 +7,8 @@ import sys
 import pytest
 from toy import command, toy_files
 
-from ss_keras.settings import Settings, as_flags, read_toml
+from ss_keras.options import as_flags, read_toml
+from ss_keras.settings import Settings
 
 SS_KERAS = [sys.executable, "-m", "ss_keras_launcher"]
 

@@ -14,6 +14,7 @@ from sacrebleu.significance import PairedTest
 from toy import TINY, assert_same_weights, command, toy_pairs
 
 from ss_keras import comparison, comparison_report, forking, settings, significance, training
+from ss_keras.options import recipe_settings
 
 MARKUP = "<script>alert(1)</script><img/src=x>&amp;"
 RECIPES = {
@@ -70,12 +71,12 @@ def test_a_last_phase_is_not_scored_by_the_run_that_it_forks_from(corpus, tmp_pa
 
 def test_shared_options_of_the_last_phase_leave_other_recipes_alone():
     shared = {"sentence_steps": 50, "sentence_score": "edit_distance"}
-    chosen = settings.recipe_settings(None, shared).values()
+    chosen = recipe_settings(None, shared).values()
     assert [(s.sentence_steps, s.sentence_score) for s in chosen] == [
         *[(None, None)] * 2,
         *[(50, "edit_distance")] * 2,
     ]
-    chosen = settings.recipe_settings({"a": {}, "b": {"sentence_steps": 9}}, {"sentence_weight": 3})
+    chosen = recipe_settings({"a": {}, "b": {"sentence_steps": 9}}, {"sentence_weight": 3})
     assert [s.sentence_weight for s in chosen.values()] == [None, 3]
 
 

@@ -1,0 +1,130 @@
+"""Merges a preset, a settings file, a recipe and typed options into `Settings`, and back."""
+
+import dataclasses
+import difflib
+import os
+import shlex
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ss_keras.errors import InputError
+from ss_keras.presets import PRESETS, Preset
+from ss_keras.settings import ALTERNATIVES, DATA, LAST_PHASE, SAMPLING, Settings, as_choice, flag
+
+_COMPARED_SENTENCE_STEPS = 300
+
+
+def as_flags(settings: Settings) -> str:
+    """The options that give these settings, apart from the data and the folder, for a shell."""
+    words, presets = [], PRESETS[settings.preset or "default"].run
+    for field in dataclasses.fields(settings):
+        value = getattr(settings, field.name)
+        if field.name == "sentence_steps" and field.name in presets:
+            value = value or 0
+        is_implied = value is None or (value == field.default and field.name not in presets)
+        if field.name in (*DATA, "output") or is_implied:
+            continue
+        if isinstance(value, bool):
+            words.append(flag(field.name if value else f"no_{field.name}"))
+            continue
+        for item in value if isinstance(value, list) else [value]:
+            words += [flag(field.name), str(item).removesuffix(".0" * isinstance(item, float))]
+    return shlex.join(words)
+
+
+def overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """Merges options. One `over` also replaces those that it rules out, as steps do epochs."""
+    replaced = [key for group in ALTERNATIVES if over.keys() & group for key in group]
+    if over.get("schedule") == "none":
+        replaced += SAMPLING
+    return {**{key: value for key, value in under.items() if key not in replaced}, **over}
+
+
+def settings_for(options: Mapping[str, Any]) -> Settings:
+    """The run that `options` ask for, with their preset's choices where they make none."""
+    options = {name: value for name, value in options.items() if value is not None}
+    replaced = [*SAMPLING] if options.keys() & SAMPLING else []
+    if "schedule" in options and "sentence_steps" not in options:
+        replaced += LAST_PHASE
+    kept = {k: v for k, v in _preset_of(options).run.items() if k not in replaced}
+    return Settings(**overlay(kept, options))
+
+
+def _preset_of(options: Mapping[str, Any]) -> Preset:
+    # `Settings` refuses an unknown name.
+    return PRESETS.get(as_choice(str(options.get("preset"))), PRESETS["default"])
+
+
+def _default_recipes(shared: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    preset = _preset_of(shared).run
+    steps = shared.get("sentence_steps") or preset.get("sentence_steps", _COMPARED_SENTENCE_STEPS)
+    last_phase = {"schedule": "none", "sentence_steps": steps}
+    # Any option of sampling takes the place of the preset's, which may be teacher forcing.
+    sampling = {"feed": "argmax"} if "schedule" in preset and not shared.keys() & SAMPLING else {}
+    return {
+        "teacher forcing": {"schedule": "none", "sentence_steps": 0},
+        "scheduled sampling": {"sentence_steps": 0, **sampling},
+        "control of the last phase": {**last_phase, "sentence_weight": 0},
+        "last phase": last_phase,
+    }
+
+
+def recipe_settings(
+    recipes: Mapping[str, Mapping[str, Any]] | None, shared: Mapping[str, Any]
+) -> dict[str, Settings]:
+    """The settings of each recipe in a comparison. A recipe's own win over the `shared` ones."""
+    if recipes is None:
+        recipes = _default_recipes(shared)
+    if not isinstance(recipes, Mapping) or len(recipes) < 2:
+        raise InputError("A comparison takes two recipes or more, each with a name of its own.")
+    known = [f.name for f in dataclasses.fields(Settings) if f.name not in (*DATA, "output")]
+    if any(isinstance(own, Mapping) and own.get("sentence_steps") for own in recipes.values()):
+        # The phase's other options are then for those recipes alone.
+        shared = {"sentence_steps": 0, **shared}
+    chosen = {}
+    for name, own in recipes.items():
+        try:
+            if not isinstance(name, str) or not name.strip() or not name.isprintable():
+                raise InputError("its name must be one line of text.")
+            if not isinstance(own, Mapping):
+                raise InputError("it must be a dict, such as {'schedule': 'none'}.")
+            for key in {**shared, **own}.keys() - known:
+                raise InputError(f"{key!r} is not a setting of a recipe.{_hint(key, known)}")
+            if "monitor" in own:
+                raise InputError("all recipes are judged by one monitor, so set it for all.")
+            chosen[name] = settings_for(overlay(shared, own))
+        except InputError as error:
+            raise InputError(f"In the recipe {name!r}, {error}") from None
+    return chosen
+
+
+def _hint(name: str, known: list[str]) -> str:
+    return "".join(f" Did you mean {n!r}?" for n in difflib.get_close_matches(str(name), known, 1))
+
+
+def read_toml(path: Path, known: list[str]) -> dict[str, Any]:
+    """A settings file's values, as they would be typed on the command line."""
+    try:
+        table = tomllib.loads(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not a TOML file in UTF-8: {error}") from None
+    values: dict[str, Any] = {}
+    for key, value in table.items():
+        name = key.lower().replace("-", "_").lstrip("_")
+        if isinstance(value, dict):
+            raise InputError(f"{path} has a section [{key}]. Put each setting at the top level.")
+        if name not in known:
+            raise InputError(f"{path} has an unknown setting {key!r}.{_hint(name, known)}")
+        if name in values:
+            raise InputError(f"{path} sets {name!r} twice.")
+        if name in ("placeholder", "recipe"):
+            values[name] = [str(x) for x in (value if isinstance(value, list) else [value])]
+        elif isinstance(value, list):
+            raise InputError(f"{path}: {key!r} takes one value, not a list.")
+        else:
+            values[name] = os.path.expanduser(str(value))
+    return values

@@ -1,0 +1,44 @@
+"""The presets. Each holds only what it changes; docs/presets.md says what they score."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ss_keras.errors import check_choice
+
+BATCH_TOKENS = 1100
+
+
+class Preset(NamedTuple):
+    network: Mapping[str, Any] = {}  # options of `Seq2Seq`
+    source_vocabulary: str = "subwords"
+    target_vocabulary: str = "subwords"
+    batch_tokens: int = BATCH_TOKENS  # A corpus of under 25 such batches gets smaller ones.
+    batch_size: int | None = None  # in place of `batch_tokens`
+    run: Mapping[str, Any] = {}  # options of `ss-keras train`
+
+
+PRESETS = {
+    "default": Preset(),
+    "phonemes": Preset(
+        network={"num_encoder_layers": 3, "dropout": 0.2},
+        source_vocabulary="characters",
+        target_vocabulary="symbols",
+        batch_tokens=2000,
+        run={"epochs": 28, "monitor": "word_error_rate", "schedule": "none"},
+    ),
+    "paddle": Preset(
+        network={
+            "embedding_dim": 512,
+            "units": 512,
+            "dropout": 0.0,
+            "label_smoothing": 0.0,
+            "beam_size": 3,
+        },
+        batch_size=32,
+    ),
+}
+
+
+def preset_named(name: str) -> Preset:
+    check_choice("preset", name, PRESETS)
+    return PRESETS[name]
