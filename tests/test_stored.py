@@ -1,0 +1,69 @@
+"""What a release stored opens, whole, in every later one. store.py made the files."""
+
+import json
+import shutil
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from store import EPOCHS, LINES, SENTENCE_STEPS, TRAIN, VERSIONS, logits
+from toy import assert_same_weights, command, metrics, toy_files
+
+STORED = Path(__file__).parent / "stored"
+
+
+@pytest.fixture(params=sorted(path.name for path in STORED.iterdir()))
+def stored(request, tmp_path):
+    return shutil.copytree(STORED / request.param, tmp_path / "stored")
+
+
+@pytest.fixture
+def expected(stored):
+    return json.loads((stored / "expected.json").read_text())
+
+
+def test_todays_formats_have_their_files():
+    recorded = [json.loads(path.read_text()) for path in STORED.glob("*/expected.json")]
+    assert VERSIONS in [expected["versions"] for expected in recorded]
+
+
+def test_every_keras_file_gives_its_logits(stored, expected):
+    files = {str(path.relative_to(stored)) for path in stored.rglob("*.keras")}
+    assert files == expected["logits"].keys()
+    for name, values in expected["logits"].items():
+        opened = keras.saving.load_model(stored / name)
+        np.testing.assert_allclose(logits(opened), values, atol=1e-4, err_msg=name)
+
+
+def test_a_model_keeps_its_text_and_its_training_state(stored, expected):
+    opened = keras.saving.load_model(stored / "model.keras")
+    assert opened.translate(LINES) == expected["translations"]
+    assert expected["translations"][0] == "one two"
+    assert int(opened.optimizer.iterations) == expected["steps"]
+    assert opened.sampling_flags.counts.batches == expected["steps"]
+    assert float(opened.sampling_flags.teacher_forcing_probability) < 1
+    feed = opened.decoder.feed
+    assert (feed.threshold, feed.feed.temperature) == (0.5, 0.7)
+
+
+def test_an_export_verifies_and_answers(stored, expected):
+    assert command("verify", stored / "export") == 0
+    serve = tf.saved_model.load(stored / "export/1").signatures["serving_default"]
+    translations = serve(text=tf.constant(LINES))["translation"].numpy()
+    assert [text.decode() for text in translations] == expected["translations"]
+
+
+def test_a_run_resumes_where_it_was(stored, tmp_path):
+    run, data = stored / "run", toy_files(tmp_path)
+    train, rows = (*TRAIN, *data, "--output", run, "--epochs", EPOCHS), metrics(run)
+    best = shutil.copy(run / "model.keras", tmp_path / "best.keras")
+
+    assert command(*train, "--sentence-steps", SENTENCE_STEPS) == 0
+    assert metrics(run) == rows
+    assert_same_weights(run / "model.keras", Path(best))
+
+    assert command(*train, "--sentence-steps", SENTENCE_STEPS + 1) == 0
+    assert metrics(run)[: len(rows)] == rows
+    assert metrics(run)[-1]["step"] == rows[-1]["step"] + 1
