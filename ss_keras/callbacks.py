@@ -13,13 +13,13 @@ from ss_keras.errors import InputError, check_choice, check_number
 from ss_keras.run_length import RunLength
 from ss_keras.sampling import Counts, SamplingFlags
 from ss_keras.scoring import score
-from ss_keras.settings import MONITORS
+from ss_keras.settings import DEFAULT_SCHEDULE, MONITORS
 from ss_keras.signatures import run_signature
 
 
 def default_schedule() -> schedules.Schedule:
     """Chosen on Multi30k's validation set: see docs/results.md."""
-    return schedules.Linear(floor=0.85, start=0.6)
+    return schedules.Linear(DEFAULT_SCHEDULE["floor"], start=DEFAULT_SCHEDULE["decay_start"])
 
 
 class ScheduledSampling(keras.callbacks.Callback):

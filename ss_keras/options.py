@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import itertools
 import os
 import shlex
 import tomllib
@@ -11,7 +12,16 @@ from typing import Any
 
 from ss_keras.errors import InputError
 from ss_keras.presets import PRESETS, Preset
-from ss_keras.settings import ALTERNATIVES, DATA, LAST_PHASE, SAMPLING, Settings, as_choice, flag
+from ss_keras.settings import (
+    ALTERNATIVES,
+    DATA,
+    DEFAULT_SCHEDULE,
+    LAST_PHASE,
+    SAMPLING,
+    Settings,
+    as_choice,
+    flag,
+)
 
 _COMPARED_SENTENCE_STEPS = 300
 
@@ -37,18 +47,28 @@ def as_flags(settings: Settings) -> str:
 def overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
     """Merges options. One `over` also replaces those that it rules out, as steps do epochs."""
     replaced = [key for group in ALTERNATIVES if over.keys() & group for key in group]
-    if over.get("schedule") == "none":
+    for given, other in itertools.permutations((("floor", "decay_start"), ("decay_a", "decay_b"))):
+        replaced += other if over.keys() & given else ()
+    if _has_no_schedule(over) or (_has_no_schedule(under) and over.keys() & SAMPLING):
         replaced += SAMPLING
     return {**{key: value for key, value in under.items() if key not in replaced}, **over}
 
 
+def _has_no_schedule(options: Mapping[str, Any]) -> bool:
+    return as_choice(str(options.get("schedule") or "")) == "none"
+
+
+def _chosen(options: Mapping[str, Any]) -> dict[str, Any]:
+    """In Python, None stands for an option that is not given."""
+    return {name: value for name, value in options.items() if value is not None}
+
+
 def settings_for(options: Mapping[str, Any]) -> Settings:
     """The run that `options` ask for, with their preset's choices where they make none."""
-    options = {name: value for name, value in options.items() if value is not None}
-    replaced = [*SAMPLING] if options.keys() & SAMPLING else []
-    if "schedule" in options and "sentence_steps" not in options:
-        replaced += LAST_PHASE
-    kept = {k: v for k, v in _preset_of(options).run.items() if k not in replaced}
+    options = _chosen(options)
+    # A schedule alone is the whole recipe.
+    dropped = LAST_PHASE if "schedule" in options and "sentence_steps" not in options else ()
+    kept = {k: v for k, v in _preset_of(options).run.items() if k not in dropped}
     return Settings(**overlay(kept, options))
 
 
@@ -61,8 +81,8 @@ def _default_recipes(shared: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     preset = _preset_of(shared).run
     steps = shared.get("sentence_steps") or preset.get("sentence_steps", _COMPARED_SENTENCE_STEPS)
     last_phase = {"schedule": "none", "sentence_steps": steps}
-    # Any option of sampling takes the place of the preset's, which may be teacher forcing.
-    sampling = {"feed": "argmax"} if "schedule" in preset and not shared.keys() & SAMPLING else {}
+    is_off = _has_no_schedule(preset) and not shared.keys() & SAMPLING
+    sampling = DEFAULT_SCHEDULE if is_off else {}
     return {
         "teacher forcing": {"schedule": "none", "sentence_steps": 0},
         "scheduled sampling": {"sentence_steps": 0, **sampling},
@@ -75,14 +95,13 @@ def recipe_settings(
     recipes: Mapping[str, Mapping[str, Any]] | None, shared: Mapping[str, Any]
 ) -> dict[str, Settings]:
     """The settings of each recipe in a comparison. A recipe's own win over the `shared` ones."""
+    shared = _chosen(shared)
     if recipes is None:
         recipes = _default_recipes(shared)
     if not isinstance(recipes, Mapping) or len(recipes) < 2:
         raise InputError("A comparison takes two recipes or more, each with a name of its own.")
     known = [f.name for f in dataclasses.fields(Settings) if f.name not in (*DATA, "output")]
-    if any(isinstance(own, Mapping) and own.get("sentence_steps") for own in recipes.values()):
-        # The phase's other options are then for those recipes alone.
-        shared = {"sentence_steps": 0, **shared}
+    has_phase = any(isinstance(x, Mapping) and x.get("sentence_steps") for x in recipes.values())
     chosen = {}
     for name, own in recipes.items():
         try:
@@ -94,10 +113,22 @@ def recipe_settings(
                 raise InputError(f"{key!r} is not a setting of a recipe.{_hint(key, known)}")
             if "monitor" in own:
                 raise InputError("all recipes are judged by one monitor, so set it for all.")
-            chosen[name] = settings_for(overlay(shared, own))
+            options = overlay(shared, _chosen(own))
+            if has_phase and not _has_last_phase(options):
+                options["sentence_steps"] = 0  # The phase's other options are for other recipes.
+            chosen[name] = settings_for(options)
         except InputError as error:
             raise InputError(f"In the recipe {name!r}, {error}") from None
+    if len(monitors := sorted({settings.monitor for settings in chosen.values()})) > 1:
+        raise InputError(
+            f"The presets are judged by {' and '.join(monitors)}. Give one --monitor for all."
+        )
     return chosen
+
+
+def _has_last_phase(options: Mapping[str, Any]) -> bool:
+    inherited = None if "schedule" in options else _preset_of(options).run.get("sentence_steps")
+    return bool(options.get("sentence_steps", inherited))
 
 
 def _hint(name: str, known: list[str]) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from ss_keras import checkpoint, storage
 from ss_keras.corpus import Corpus
 from ss_keras.errors import InputError, check_unchanged, check_version
-from ss_keras.settings import DEFAULT_EPOCHS, Settings, flag
+from ss_keras.settings import Settings, flag
 
 FORMAT_VERSION = 1
 MANIFEST, MODEL, METRICS, TENSORBOARD = "run.json", "model.keras", "metrics.jsonl", "tensorboard"
@@ -66,13 +66,12 @@ def check_is_free(folder: Path) -> None:
 
 def describe(settings: Settings, train: Corpus, valid: Corpus) -> dict[str, Any]:
     """The manifest of a run."""
+    settings = settings.spelled_out()
     values = {
         field.name: getattr(settings, field.name)
         for field in dataclasses.fields(settings)
         if field.metadata["group"] != "Data" and field.name not in _FREE
     }
-    if not settings.given(*_LENGTHS):
-        values["epochs"] = DEFAULT_EPOCHS
     data = {"the training data": train._summary, "the validation data": valid._summary}
     if settings.init_from:
         with model_path(settings.init_from).open("rb") as file:

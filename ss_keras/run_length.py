@@ -30,7 +30,7 @@ class RunLength(keras.callbacks.Callback):
     # `Seq2Seq.fit` sorts callbacks by this: what others read comes first, what reads them last.
     _rank = -2
 
-    def __init__(self, steps: int | None = None, minutes: float | None = None) -> None:
+    def __init__(self, *, steps: int | None = None, minutes: float | None = None) -> None:
         super().__init__()
         if steps is not None:
             check_number("steps", steps, 1, whole=True)

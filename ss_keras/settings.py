@@ -16,6 +16,7 @@ SCHEDULES = ("none", "constant", "linear", "exponential", "inverse_sigmoid")
 FEEDS = ("argmax", "sample", "mixture", "random", "word_dropout")
 SENTENCE_SCORES = ("overlap", "edit_distance")
 DEFAULT_EPOCHS = 12
+DEFAULT_SCHEDULE: dict[str, Any] = {"schedule": "linear", "floor": 0.85, "decay_start": 0.6}
 _MOST_HELD_OUT = 1000
 
 
@@ -134,7 +135,8 @@ class Settings(Pairs):
             if isinstance(value := getattr(self, name), str):
                 object.__setattr__(self, name, as_choice(value))
         object.__setattr__(self, "precision", self.precision.removeprefix("mixed_"))
-        object.__setattr__(self, "placeholder", list(self.placeholder or ()) or None)
+        texts = [self.placeholder] if isinstance(self.placeholder, str) else self.placeholder
+        object.__setattr__(self, "placeholder", list(texts or ()) or None)
         object.__setattr__(self, "init_from", self.init_from and Path(self.init_from))
         for name, value in self.given(*_CHOICES).items():
             check_choice(flag(name), value, _CHOICES[name])
@@ -175,6 +177,15 @@ class Settings(Pairs):
 
     def given(self, *names: str) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+    def spelled_out(self) -> "Settings":
+        """The same run, in terms that would still name it if the default recipe changed."""
+        changes: dict[str, Any] = {"preset": None} if self.preset == "default" else {}
+        if not self.given("epochs", "steps", "minutes"):
+            changes["epochs"] = DEFAULT_EPOCHS
+        if self.schedule is None and self.decay_a is None:
+            changes |= DEFAULT_SCHEDULE | self.given("floor", "decay_start")
+        return dataclasses.replace(self, **changes)
 
     def read_data(self) -> tuple[Corpus, Corpus]:
         """The training and the validation pairs."""

@@ -87,7 +87,7 @@ def train(
                     f"Stopped early: {recorder.wait} scores brought no better {settings.monitor}."
                 )
 
-        length = RunLength(settings.steps, settings.minutes)
+        length = RunLength(steps=settings.steps, minutes=settings.minutes)
         length.seconds_before = time.monotonic() - began
         recorder = Recorder(valid, folder, settings, _rows_of_last_phase(folder))
         saving = _PausingCheckpoint(folder, settings.checkpoint_minutes, pause_after)
@@ -105,7 +105,7 @@ def train(
             for outdated in folder.glob(run_folder.LAST_PHASE.format("*")) if is_chief else ():
                 if outdated != phase_folder:
                     shutil.rmtree(outdated)
-            phase = RunLength(settings.sentence_steps, settings.minutes)
+            phase = RunLength(steps=settings.sentence_steps, minutes=settings.minutes)
             phase.seconds_before = max(length.seconds, time.monotonic() - began)
             recorder = Recorder(valid, folder, settings, recorder.rows, after_step=length.step)
             saving = checkpoint.Checkpoint(phase_folder, settings.checkpoint_minutes)

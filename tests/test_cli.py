@@ -5,9 +5,10 @@ import subprocess
 import sys
 
 import pytest
-from toy import command, toy_files
+from toy import command, toy_corpus, toy_files
 
-from ss_keras.options import as_flags, read_toml
+from ss_keras import run_folder
+from ss_keras.options import as_flags, overlay, read_toml
 from ss_keras.settings import Settings
 
 SS_KERAS = [sys.executable, "-m", "ss_keras_launcher"]
@@ -123,3 +124,30 @@ def test_a_settings_file_is_read_as_people_type_it(tmp_path):
 def test_printed_flags_stay_text_in_a_shell():
     settings = Settings(floor=0.9, sentence_steps=5, xla=False, placeholder=["$(x)"])
     assert as_flags(settings) == "--floor 0.9 --sentence-steps 5 --placeholder '$(x)' --no-xla"
+
+
+@pytest.mark.parametrize(
+    ("under", "over", "kept"),
+    [
+        ({"schedule": "None", "seed": 1}, {"floor": 0.9}, {"seed": 1}),
+        ({"floor": 0.9, "feed": "sample"}, {"schedule": "None"}, {}),
+        ({"floor": 0.9, "feed": "sample"}, {"decay_a": 0.5, "decay_b": 9}, {"feed": "sample"}),
+        ({"decay_a": 0.5, "decay_b": 9}, {"decay_start": 0.5}, {}),
+        ({"schedule": "exponential"}, {"floor": 0.5}, {"schedule": "exponential"}),
+    ],
+)
+def test_an_option_replaces_those_that_it_rules_out(under, over, kept):
+    assert overlay(under, over) == kept | over
+
+
+def test_one_placeholder_is_not_split_into_letters():
+    assert Settings(placeholder="{a}").placeholder == ["{a}"]
+
+
+def test_a_run_records_the_defaults_that_a_release_may_change():
+    def recorded(**options):
+        return run_folder.describe(Settings(**options), toy_corpus(9), toy_corpus(3))
+
+    typed = {"schedule": "linear", "floor": 0.85, "decay_start": 0.6, "epochs": 12}
+    assert recorded() == recorded(**typed) == recorded(preset="default")
+    assert recorded(floor=0.5) == recorded(**typed | {"floor": 0.5}) != recorded()

@@ -54,12 +54,30 @@ def test_options_change_a_presets_run_and_its_flags_give_it_again(options, also)
 
 @pytest.mark.usefixtures("_own")
 def test_the_default_comparison_keeps_its_four_recipes_under_a_preset():
-    chosen = recipe_settings(None, {"preset": "my_own"}).values()
+    chosen = recipe_settings(None, {"preset": "my_own", "floor": None}).values()
     assert [(s.schedule, s.sentence_steps, s.sentence_score, s.epochs) for s in chosen] == [
         ("none", None, None, 30),
-        (None, None, None, 30),
+        ("linear", None, None, 30),
         *[("none", 50, "edit_distance", 30)] * 2,
     ]
+
+
+@pytest.mark.usefixtures("_own")
+def test_a_recipe_keeps_the_presets_last_phase_unless_it_names_a_schedule():
+    recipes = {"as it is": {}, "longer": {"sentence_steps": 600}, "plain": {"schedule": "none"}}
+    chosen = recipe_settings(recipes, {"preset": "my_own", "sentence_weight": 3}).values()
+    assert [(s.sentence_steps, s.sentence_weight) for s in chosen] == [
+        (50, 3),
+        (600, 3),
+        (None,) * 2,
+    ]
+
+
+def test_presets_with_different_monitors_are_compared_by_one():
+    recipes = {"a": {}, "b": {"preset": "phonemes"}}
+    with pytest.raises(ss_keras.InputError, match="one --monitor"):
+        recipe_settings(recipes, {})
+    assert {s.monitor for s in recipe_settings(recipes, {"monitor": "bleu"}).values()} == {"bleu"}
 
 
 @pytest.mark.parametrize("name", presets.PRESETS)
