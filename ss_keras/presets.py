@@ -1,4 +1,4 @@
-"""The presets. Each holds only what it changes; docs/presets.md says what they score."""
+"""The presets. Each holds only what it changes; docs/training.md describes them."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
