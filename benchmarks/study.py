@@ -31,12 +31,9 @@ class Task(NamedTuple):
     settings: dict[str, Any]
 
 
-# Two tasks are in bfloat16, which saves hours. Multi30k has the default precision.
 TASKS = {
     "multi30k": Task("Multi30k, German to English", 12, 300, {"monitor": "bleu"}),
-    "tatoeba": Task(
-        "Tatoeba, English to Chinese", 12, 160, {"monitor": "bleu", "precision": "bfloat16"}
-    ),
+    "tatoeba": Task("Tatoeba, English to Chinese", 12, 160, {"monitor": "bleu"}),
     "cmudict": Task(
         "CMUdict",
         8,
@@ -45,7 +42,6 @@ TASKS = {
             "monitor": "symbol_error_rate",
             "source_vocabulary": "characters",
             "target_vocabulary": "symbols",
-            "precision": "bfloat16",
         },
     ),
 }
