@@ -67,8 +67,6 @@ def recipes(task: str) -> dict[str, dict[str, Any]]:
         "argmax": late(0.85),
         "sample": late(0.85, feed="sample"),
         "mixture": late(0.5, feed="mixture"),
-        "argmax when confident": late(0.5, min_confidence=0.5),
-        "argmax by position": late(0.75, position_decay=0.9),
         "random token": late(0.95, feed="random"),
         "word dropout": late(0.85, feed="word_dropout"),
         "last phase": last_phase(100),

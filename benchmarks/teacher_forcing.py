@@ -40,4 +40,4 @@ class TeacherForced(Trainer):
             features = rms_normalize(features, decoder.readout_gain)
         features *= noise.features
         probabilities, normalizers = softmax(decoder._logits(features, frozen=True))
-        return Decoded(features, probabilities, normalizers, tokens, tf.zeros_like(tokens))
+        return Decoded(features, probabilities, normalizers, tokens)

@@ -34,22 +34,14 @@ class ScheduledSampling(keras.callbacks.Callback):
         schedule: A schedule, or any function from progress to ε. By default, ε stays at 1 for
             60% of the run and then falls in a line to 0.85.
         unit: What a plain function is given: `"batches"` (the default), `"tokens"` or `"run"`.
-        position_decay: Spares the start of a sentence: at position t, the chance of a flag is
-            (1 - ε)(1 - position_decayᵗ). 0 treats all positions alike.
     """
 
     _rank = -1
 
     def __init__(
-        self,
-        schedule: Callable[[float], float] | None = None,
-        unit: str | None = None,
-        *,
-        position_decay: float = 0.0,
+        self, schedule: Callable[[float], float] | None = None, unit: str | None = None
     ) -> None:
         super().__init__()
-        check_number("position_decay", position_decay, 0, below=1)
-        self.position_decay = position_decay
         self.schedule = default_schedule() if schedule is None else schedule
         if not callable(self.schedule) or isinstance(self.schedule, type):
             raise InputError(
@@ -103,7 +95,6 @@ class ScheduledSampling(keras.callbacks.Callback):
         self._probability = schedules.probability_at(self.schedule, progress)
         for layer in self._layers:
             layer.teacher_forcing_probability.assign(self._probability)
-            layer._position_decay.assign(self.position_decay)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         for run in self._own_run:
@@ -132,7 +123,7 @@ class ScheduledSampling(keras.callbacks.Callback):
     def _describe(self) -> dict[str, Any]:
         is_known = isinstance(self.schedule, schedules.Schedule)
         schedule = repr(self.schedule) if is_known else f"a function of {self.unit}"
-        return {"schedule": schedule, "position_decay": self.position_decay}
+        return {"schedule": schedule}
 
     def _get_state(self) -> dict[str, Any]:
         return {"epoch_start": self._epoch_start}

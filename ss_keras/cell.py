@@ -28,7 +28,6 @@ class Step(NamedTuple):
     weights: tf.Tensor | None  # [batch, positions]: the attention weights
     states: list[tf.Tensor]
     fed: tf.Tensor | None = None  # [batch]: the token that was fed
-    is_own: tf.Tensor | None = None  # [batch]: it was the model's own
     log_normalizer: tf.Tensor | None = None  # [batch]: log Σ exp(logits)
 
 
@@ -161,7 +160,7 @@ class ScheduledSamplingCell(keras.layers.Layer):
         feed = feeding.Argmax() if noise is None else feed or self.feed
         probabilities, recurrent = tf.cast(states[0], tf.float32), states[1:]
         own_word, own_token = feed(probabilities, self._embed, noise and noise.draws)
-        feed_own = tf.not_equal(flag, 0) & feed.accepts(probabilities)
+        feed_own = tf.not_equal(flag, 0)
         word = tf.where(feed_own[:, None], own_word, self._embed(token))
         frozen_logits &= not feed.has_gradient
         step = self._advance(word, recurrent, memory, noise, training, frozen_logits)
@@ -170,7 +169,6 @@ class ScheduledSamplingCell(keras.layers.Layer):
         return step._replace(
             states=[tf.cast(probabilities, states[0].dtype), *step.states],
             fed=tf.where(feed_own, tf.cast(own_token, token.dtype), token),
-            is_own=feed_own,
             log_normalizer=log_normalizer,
         )
 

@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from ss_keras.configurable import Configurable, register
 from ss_keras.errors import InputError, check_number
 
-__all__ = ["Argmax", "Feed", "Mixture", "RandomToken", "Sample", "WhenConfident", "WordDropout"]
+__all__ = ["Argmax", "Feed", "Mixture", "RandomToken", "Sample", "WordDropout"]
 
 Embed = Callable[[tf.Tensor], tf.Tensor]
 Fed = tuple[tf.Tensor, tf.Tensor]
@@ -34,10 +33,6 @@ class Feed(Configurable):
             draws: One uniform number in [0, 1) for each row.
         """
         raise NotImplementedError
-
-    def accepts(self, probabilities: tf.Tensor) -> tf.Tensor | bool:
-        """The rows in which a flag takes effect. The others are fed the true token."""
-        return True
 
 
 def _argmax(probabilities: tf.Tensor) -> tf.Tensor:
@@ -132,39 +127,9 @@ class WordDropout(Feed):
         return 0 * embed(tokens), tokens
 
 
-@register
-class WhenConfident(Feed):
-    """Another feed, but only where the model is sure of its token.
-
-    Args:
-        threshold: The least probability that the most probable token must have.
-        feed: By default, `Argmax()`.
-    """
-
-    def __init__(self, threshold: float, feed: Feed | None = None) -> None:
-        check_number("threshold", threshold, 0, 1)
-        self.threshold, self.feed = threshold, checked(feed)
-        self.has_gradient = self.feed.has_gradient
-
-    def __call__(self, probabilities: tf.Tensor, embed: Embed, draws: tf.Tensor) -> Fed:
-        return self.feed(probabilities, embed, draws)
-
-    def accepts(self, probabilities: tf.Tensor) -> tf.Tensor | bool:
-        is_sure = tf.reduce_max(probabilities, -1) >= self.threshold
-        return is_sure & self.feed.accepts(probabilities)
-
-    def get_config(self) -> dict[str, Any]:
-        return {"threshold": self.threshold, "feed": keras.saving.serialize_keras_object(self.feed)}
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "WhenConfident":
-        return cls(config["threshold"], keras.saving.deserialize_keras_object(config["feed"]))
-
-
 def is_ours(feed: Feed) -> bool:
     """Whether it is known to hold no weight and to draw nothing, so that it can be run again."""
-    inner = feed.feed if isinstance(feed, WhenConfident) else None
-    return type(feed).__module__ == __name__ and (inner is None or is_ours(inner))
+    return type(feed).__module__ == __name__
 
 
 def checked(feed: Feed | None) -> Feed:

@@ -76,7 +76,7 @@ class Runs:
         shutil.copytree(start, partial)
         run_folder.write_manifest(partial, run_folder.describe(settings, *self._data))
         if new_sampling:
-            checkpoint.forget(partial, ("schedule", "position_decay", "feed"))
+            checkpoint.forget(partial, ("schedule", "feed"))
         partial.rename(folder)
 
 

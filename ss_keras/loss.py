@@ -14,14 +14,12 @@ class Decoded(NamedTuple):
     probabilities: tf.Tensor  # carries none
     log_normalizers: tf.Tensor  # log Σ exp(logits); carries none
     fed: tf.Tensor
-    declined: tf.Tensor  # 1 where a flag was set, but the feed did not accept it
 
 
 class Totals(NamedTuple):
     """Sums over a batch."""
 
     loss: tf.Tensor  # of its tokens, by their weights
-    declined: tf.Tensor | float = 0.0
     score: tf.Tensor | float = 0.0  # of each source's samples, on average
     sources: tf.Tensor | float = 0.0  # that were sampled from
 

@@ -105,8 +105,7 @@ class Network(keras.Model):
                 token, flag, states, memory, noise or None, frozen_logits=True, feed=feed
             )
             normalizer = tf.stop_gradient(out.log_normalizer)
-            declined = flag - tf.cast(out.is_own, tf.int32)
-            return Decoded(out.features, out.states[0], normalizer, out.fed, declined), out.states
+            return Decoded(out.features, out.states[0], normalizer, out.fed), out.states
 
         softmax, *states = self.decoder.start_state(first_states)
         # In half precision, the largest probabilities would tie.

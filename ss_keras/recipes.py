@@ -69,8 +69,7 @@ def compile_model(model: Seq2Seq, settings: Settings, last_phase: bool = False) 
 
 
 def _feed(settings: Settings) -> feeding.Feed:
-    feed = _FEEDS[settings.feed or "argmax"](*settings.given("feed_temperature").values())
-    return feeding.WhenConfident(settings.min_confidence, feed) if settings.min_confidence else feed
+    return _FEEDS[settings.feed or "argmax"](*settings.given("feed_temperature").values())
 
 
 def _sentence_loss(settings: Settings) -> SentenceLoss:

@@ -67,9 +67,6 @@ class SamplingFlags(keras.layers.Layer):
             trainable=False,
             name="teacher_forcing_probability",
         )
-        self._position_decay = self.add_weight(
-            shape=(), initializer="zeros", trainable=False, name="position_decay"
-        )
         self._counts = self.add_weight(
             shape=(len(Counts._fields),),
             initializer="zeros",
@@ -95,20 +92,13 @@ class SamplingFlags(keras.layers.Layer):
         if flags is not None:
             flags = tf.cast(eligible & tf.cast(flags, tf.bool), tf.int32)
         elif training:
-            overall = self.teacher_forcing_probability.value
-            positions = tf.cast(tf.range(tf.shape(tokens)[1]), tf.float32)
-            probability = overall + (1 - overall) * self._position_decay.value**positions
-            flags = _toss(eligible, probability, self._step_key())
+            flags = _toss(eligible, self.teacher_forcing_probability.value, self._step_key())
         else:
             return tf.zeros_like(tokens, tf.int32)
         if training:
             seen = (tf.equal(_replica(), 0), eligible, flags)
             self._counts.value.assign_add([tf.reduce_sum(tf.cast(x, tf.int64)) for x in seen])
         return flags
-
-    def _withdraw(self, declined: tf.Tensor) -> None:
-        """Takes the flags that a feed declined out of the count of sampled tokens."""
-        self._counts.value.assign_add(tf.cast(declined, tf.int64) * [0, 0, -1])
 
     def compute_output_spec(self, tokens: Any, *args: Any, **kwargs: Any) -> keras.KerasTensor:
         return keras.KerasTensor(tokens.shape, "int32")

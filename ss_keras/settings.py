@@ -90,8 +90,6 @@ class Settings(Pairs):
     decay_b: float | None = _option("Sampling", "PaddlePaddle's b, in target tokens.")
     feed: str | None = _option("Sampling", f"What a flag feeds: {', '.join(FEEDS)}.")
     feed_temperature: float | None = _option("Sampling", "Of sample or mixture. By default 1.")
-    min_confidence: float | None = _option("Sampling", "Feed only where the model is this sure.")
-    position_decay: float | None = _option("Sampling", "Flag position t by 1 - this^t as often.")
 
     sentence_steps: int | None = _option(
         "Last phase", "Batches of whole samples, after the epochs."
@@ -229,10 +227,10 @@ _COUNTS = ("epochs", "steps", "validate_every", "patience", "batch_tokens", "bat
 _RANGES: dict[str, dict[str, Any]] = {
     **{name: {"low": 1, "whole": True} for name in (*_COUNTS, "micro_batches")},
     **{name: {"above": 0} for name in ("minutes", "learning_rate", "sentence_learning_rate")},
-    **{name: {"low": 0, "below": 1} for name in ("decay_start", "averaging", "position_decay")},
+    **{name: {"low": 0, "below": 1} for name in ("decay_start", "averaging")},
     **{name: {"low": 0.01} for name in ("feed_temperature", "sentence_temperature")},
-    **{name: {"low": 0, "high": 1} for name in ("floor", "min_confidence")},
     **{name: {"low": 0} for name in ("checkpoint_minutes", "sentence_weight")},
+    "floor": {"low": 0, "high": 1},
     "sentence_steps": {"low": 0, "whole": True},
     "sentence_samples": {"low": 2, "high": MAX_SAMPLES, "whole": True},
     "seed": {"low": 0, "high": 2**31 - 1, "whole": True},

@@ -146,8 +146,7 @@ class Trainer(Network):
             totals, decoded = self._sentence_loss._totals(self, x, y, weights, key)
         else:
             decoded = self._decode(x, key, defer)
-            loss = tf.reduce_sum(self._token_losses(decoded, y) * weights)
-            totals = Totals(loss, tf.cast(tf.reduce_sum(decoded.declined), tf.float32))
+            totals = Totals(tf.reduce_sum(self._token_losses(decoded, y) * weights))
         return totals, () if self._compile_metrics is None else self._logits(decoded)
 
     def _token_losses(self, decoded: Decoded, y: tf.Tensor) -> tf.Tensor:
@@ -189,17 +188,16 @@ class Trainer(Network):
             for tracker in self._score_trackers:
                 mean = tf.math.divide_no_nan(totals.score, totals.sources)
                 tracker.update_state(mean, totals.sources)
-            return [*gradients, totals.declined]
+            return gradients
 
         batch = (x, y, weights)
         if self._micro_batches > 1:
-            shapes = [*(weight.shape for weight in self.trainable_weights), ()]
-            *gradients, declined = parts.in_turn(run, batch, self._micro_batches, shapes)
+            shapes = [weight.shape for weight in self.trainable_weights]
+            gradients = parts.in_turn(run, batch, self._micro_batches, shapes)
         elif self._takes_halves:
-            *gradients, declined = parts.at_once(run, batch, 2)
+            gradients = parts.at_once(run, batch, 2)
         else:
-            *gradients, declined = run(0, *batch)
-        self.sampling_flags._withdraw(declined)
+            gradients = run(0, *batch)
         self._compiled_apply(replicas.all_reduce("SUM", gradients))
         return self.get_metrics_result()
 

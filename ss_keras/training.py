@@ -51,7 +51,7 @@ def train(
         pause_after: Raises `Paused` once more than this share of the epochs is done.
     """
     corpus, valid = data
-    sampling = ScheduledSampling(recipes.schedule(settings), **settings.given("position_decay"))
+    sampling = ScheduledSampling(recipes.schedule(settings))
     manifest = run_folder.describe(settings, corpus, valid)
     run_folder.check_is_free(folder)
     with contextlib.ExitStack() as stack:

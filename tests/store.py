@@ -51,7 +51,7 @@ def main(folder):
     folder.mkdir(parents=True)
     corpus = toy_corpus()
     model = toy_model(corpus, embedding_dim=16, units=16)
-    model.compile(feed=feeding.WhenConfident(0.5, feeding.Sample(0.7)))
+    model.compile(feed=feeding.Sample(0.7))
     model.fit(model.make_dataset(corpus), epochs=40, callbacks=[ss_keras.ScheduledSampling()])
     model.save(folder / "model.keras")
     ss_keras.publish(model, folder / "export")

@@ -1,4 +1,4 @@
-"""What a flag feeds, and where."""
+"""What a flag feeds."""
 
 import keras
 import numpy as np
@@ -16,7 +16,6 @@ FEEDS = [
     feeding.Mixture(0.5),
     feeding.RandomToken(),
     feeding.WordDropout(),
-    feeding.WhenConfident(0.001, feeding.Sample()),
 ]
 each_feed = pytest.mark.parametrize("feed", FEEDS, ids=lambda feed: type(feed).__name__)
 TABLE = np.arange(8, dtype="float32").reshape(4, 2)
@@ -102,34 +101,6 @@ def test_the_gradient_passes_through_a_mixture(model):
     assert gradients(model, cut, FLAGS)[1:] @ direction != pytest.approx(slope, rel=2e-3)
 
 
-def test_only_confident_tokens_are_fed_and_counted():
-    model = make()
-    sure = tf.nn.softmax(model(X)).numpy().max(-1)
-    threshold = float(np.median(sure[:, 0])) - 1e-6
-    flags = np.zeros_like(FLAGS)
-    flags[:, 1] = 1
-    taken = flags * (sure[:, :1] >= threshold)
-    expected = model({**X, "flags": taken})
-    model.compile(
-        keras.optimizers.SGD(0.0), feed=feeding.WhenConfident(threshold), run_eagerly=True
-    )
-    model.train_step(({**X, "flags": flags}, tf.constant(TARGET)))
-    assert model.sampling_flags.counts.sampled_tokens == taken.sum() == 2
-    assert_close(model({**X, "flags": flags}, training=True), expected)
-
-
-def test_later_positions_are_flagged_more_often():
-    tokens = keras.Input((5,), dtype="int32")
-    flags = ss_keras.SamplingFlags()
-    model = keras.Model(tokens, keras.layers.Dense(1)(keras.ops.cast(flags(tokens), "float32")))
-    model.compile("sgd", "mse", run_eagerly=True)
-    callback = ss_keras.ScheduledSampling(ss_keras.schedules.Constant(0.4), position_decay=0.5)
-    ids = np.ones((20_000, 5), "int32")
-    model.fit(ids[:2], np.zeros(2), callbacks=[callback], verbose=0)
-    expected = 0.6 * (1 - 0.5 ** np.arange(5))
-    np.testing.assert_allclose(flags(ids, training=True).numpy().mean(0), expected, atol=0.015)
-
-
 def test_the_bare_cell_samples_only_in_training():
     def rnn(feed):
         keras.utils.set_random_seed(0)
@@ -181,10 +152,7 @@ def test_your_own_form_trains_saves_and_loads(tmp_path):
     [
         lambda: feeding.Sample(0),
         lambda: feeding.Sample(top_k=0),
-        lambda: feeding.WhenConfident(2),
-        lambda: feeding.WhenConfident(0.5, "sample"),
         lambda: make().compile(feed=feeding.Sample),
-        lambda: ss_keras.ScheduledSampling(position_decay=1),
     ],
 )
 def test_mistakes_get_clear_errors(mistake):

@@ -11,7 +11,6 @@ from toy import randomize, toy_corpus, toy_model
 import ss_keras
 from ss_keras import recurrent
 from ss_keras.architecture import Architecture
-from ss_keras.feeding import WhenConfident
 from ss_keras.tokenizer import START_ID
 
 SOURCE = np.array([[5, 9, 7, 2], [8, 2, 0, 0], [6, 4, 2, 0]], "int32")
@@ -229,10 +228,9 @@ class Gumbel(ss_keras.feeding.Feed):
         return embed(tf.nn.softmax(logits)), tf.argmax(logits, -1, tf.int32)
 
 
-@pytest.mark.parametrize("wrap", [lambda feed: feed, functools.partial(WhenConfident, 0)])
-def test_a_feed_with_its_own_randomness_and_variables_gets_the_right_gradients(wrap):
+def test_a_feed_with_its_own_randomness_and_variables_gets_the_right_gradients():
     model, twin = make(), make()
-    twin.decoder.feed = wrap(Gumbel())
+    twin.decoder.feed = Gumbel()
     tf.random.set_seed(0)
     _, gradients = fast_gradients(model, feed=twin.decoder.feed)
     tf.random.set_seed(0)
