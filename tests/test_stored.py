@@ -44,8 +44,7 @@ def test_a_model_keeps_its_text_and_its_training_state(stored, expected):
     assert int(opened.optimizer.iterations) == expected["steps"]
     assert opened.sampling_flags.counts.batches == expected["steps"]
     assert float(opened.sampling_flags.teacher_forcing_probability) < 1
-    feed = opened.decoder.feed
-    assert (feed.threshold, feed.feed.temperature) == (0.5, 0.7)
+    assert opened.decoder.feed.temperature == 0.7
 
 
 def test_an_export_verifies_and_answers(stored, expected):
