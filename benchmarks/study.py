@@ -20,7 +20,8 @@ RESULTS = Path(__file__).resolve().parent / "results" / "study.jsonl"
 BASELINE = "teacher forcing"
 # The final has seeds of its own, so that a recipe's luck in the screen does not count twice.
 SEEDS = {"screen": [0], "final": [1, 2, 3]}
-FINALISTS: list[str] = []
+# The two forms that lost on no task in the screen, and its best control.
+FINALISTS = ["argmax", "sample", "random token"]
 
 
 class Task(NamedTuple):
