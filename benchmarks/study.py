@@ -20,7 +20,7 @@ RESULTS = Path(__file__).resolve().parent / "results" / "study.jsonl"
 BASELINE = "teacher forcing"
 # The final has seeds of its own, so that a recipe's luck in the screen does not count twice.
 SEEDS = {"screen": [0], "final": [1, 2, 3]}
-# The two forms that lost on no task in the screen, and its best control.
+# From the screen: two forms that lost nowhere beyond noise, and the best control.
 FINALISTS = ["argmax", "sample", "random token"]
 
 

@@ -18,7 +18,7 @@ from ss_keras.signatures import run_signature
 
 
 def default_schedule() -> schedules.Schedule:
-    """Chosen on Multi30k's validation set: see docs/results.md."""
+    """Chosen by the study in docs/study.md."""
     return schedules.Linear(DEFAULT_SCHEDULE["floor"], start=DEFAULT_SCHEDULE["decay_start"])
 
 
