@@ -21,7 +21,8 @@ BASELINE = "teacher forcing"
 # The final has seeds of its own, so that a recipe's luck in the screen does not count twice.
 SEEDS = {"screen": [0], "final": [1, 2, 3]}
 # From the screen: two forms that lost nowhere beyond noise, and the best control.
-FINALISTS = ["argmax", "sample", "random token"]
+CONTROL = "random token"
+FINALISTS = ["argmax", "sample", CONTROL]
 
 
 class Task(NamedTuple):

@@ -2,7 +2,7 @@
 
     python benchmarks/study_report.py --plot docs/study.svg
 
-A gain is over teacher forcing with the same seed: in BLEU, or as the share of errors removed.
+A gain is over another recipe with the same seed: in BLEU, or as the share of errors removed.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from typing import Any
 
 import matplotlib as mpl
 from matplotlib.figure import Figure
-from study import BASELINE, RESULTS, SEEDS, TASKS, recorded
+from study import BASELINE, CONTROL, RESULTS, SEEDS, TASKS, recorded
 
 from ss_keras.significance import LEVEL, p_over_seeds
 
@@ -40,12 +40,13 @@ def score(run: dict[str, Any], column: str) -> float:
     return run["scores"][column][TASKS[run["task"]].settings["monitor"]]
 
 
-def gains(runs: Runs, recipe: str, column: str) -> list[float]:
-    """For each seed. More is better."""
+def gains(runs: Runs, recipe: str, column: str, over: str = BASELINE) -> list[float]:
+    """For each seed that both have. More is better."""
     found = []
-    for seed, run in runs[recipe].items():
-        own, baseline = score(run, column), score(runs[BASELINE][seed], column)
-        found.append(100 * (1 - own / baseline) if counts_errors(run["task"]) else own - baseline)
+    for seed in sorted(runs[recipe].keys() & runs.get(over, {}).keys()):
+        run = runs[recipe][seed]
+        own, other = score(run, column), score(runs[over][seed], column)
+        found.append(100 * (1 - own / other) if counts_errors(run["task"]) else own - other)
     return found
 
 
@@ -80,30 +81,52 @@ def final_table(task: str, runs: Runs) -> str:
         spread = f" ± {statistics.stdev(values):.2f}" if len(values) > 1 else ""
         return f"{statistics.fmean(values):.2f}{spread}"
 
-    def gain(recipe: str, column: str) -> str:
-        if recipe == BASELINE:
+    def time(recipe: str) -> str:
+        # The seeds may have run on different processors.
+        ratios = (
+            x["seconds"] / runs[BASELINE][seed]["seconds"] for seed, x in runs[recipe].items()
+        )
+        return f"{statistics.fmean(ratios):.2f}"
+
+    names = ["`{}`, {}".format(*column.split()) for column in columns]
+    return table(
+        [f"{TASKS[task].title}: {measure(task)}", "Time", *names],
+        ([recipe, time(recipe), *(mean(recipe, column) for column in columns)] for recipe in runs),
+    )
+
+
+def gain_table(finals: dict[str, Runs]) -> str:
+    """The gains on `test`, with each search. One that is steady over the seeds is in bold."""
+
+    def gain(task: str, recipe: str, over: str, search: str) -> str:
+        values = gains(finals[task], recipe, f"test {search}", over)
+        if not values:
             return ""
-        values = gains(runs, recipe, column)
         text = f"{statistics.fmean(values):+.2f}" + "%" * counts_errors(task)
         return f"**{text}**" if len(values) > 1 and p_over_seeds(values) < LEVEL else text
 
-    def row(recipe: str) -> list[str]:
-        minutes = statistics.fmean(run["seconds"] for run in runs[recipe].values()) / 60
-        return [
-            recipe,
-            f"{minutes:.0f}",
-            *(mean(recipe, column) for column in columns),
-            *(gain(recipe, f"test {search}") for search in SEARCHES),
-        ]
+    def cell(task: str, recipe: str, over: str) -> str:
+        searches = SEARCHES if recipe in finals[task] else ()
+        return " / ".join(filter(None, (gain(task, recipe, over, s) for s in searches)))
 
-    names = ["`{}`, {}".format(*column.split()) for column in columns]
-    header = [f"{TASKS[task].title}: {measure(task)}", "Minutes", *names]
-    return table([*header, *(f"Gain, {search}" for search in SEARCHES)], map(row, runs))
+    return table(
+        ["Recipe", "Over", *(TASKS[task].title for task in finals)],
+        (
+            [recipe, over, *(cell(task, recipe, over) for task in finals)]
+            for over in (BASELINE, CONTROL)
+            for recipe in challengers(finals)
+            if recipe != over
+        ),
+    )
+
+
+def challengers(finals: dict[str, Runs]) -> list[str]:
+    return [*dict.fromkeys(r for runs in finals.values() for r in runs if r != BASELINE)]
 
 
 def draw(finals: dict[str, Runs], path: Path) -> None:
     """A panel for each task, with a dot for each seed's gain on `test` and a bar for their mean."""
-    recipes = [*dict.fromkeys(r for runs in finals.values() for r in runs if r != BASELINE)]
+    recipes = challengers(finals)
     figure = Figure(figsize=(1.5 + 3 * len(finals), 1.4 + 0.6 * len(recipes)), layout="constrained")
     panels = figure.subplots(1, len(finals), sharey=True, squeeze=False)[0]
     for panel, (task, runs) in zip(panels, finals.items(), strict=True):
@@ -133,7 +156,8 @@ def main(words: list[str] | None = None) -> None:
     arguments = parser.parse_args(words)
     lines = recorded(arguments.results)
     finals = {task: runs for task in TASKS if (runs := runs_of(lines, task, "final"))}
-    print(screen_table(lines), *(final_table(*item) for item in finals.items()), sep="\n\n")
+    tables = (final_table(*item) for item in finals.items())
+    print(screen_table(lines), *tables, gain_table(finals), sep="\n\n")
     if arguments.plot and not finals:
         parser.error("The plot shows the final, which has no results yet.")
     if arguments.plot:

@@ -56,7 +56,8 @@ def test_jaxlib_runs_our_step_without_tensorflow_and_notices_a_wrong_gradient(
 def study_line(task, seed, recipe, value):
     scores = {study.TASKS[task].settings["monitor"]: value}
     columns = [f"{split} {search}" for split in ("valid", "test") for search in ("greedy", "beam")]
-    line = {"task": task, "seed": seed, "recipe": recipe, "seconds": 120}
+    seconds = (100 if recipe == study.BASELINE else 110) * 2**seed
+    line = {"task": task, "seed": seed, "recipe": recipe, "seconds": seconds}
     return json.dumps({**line, "scores": dict.fromkeys(columns, scores)}) + "\n"
 
 
@@ -65,6 +66,7 @@ def test_the_study_report_pairs_the_seeds_and_marks_only_steady_gains(tmp_path, 
         ("multi30k", study.BASELINE): [10, 40, 41, 42],
         ("multi30k", "steady"): [11, 41, 42.1, 42.9],
         ("multi30k", "lucky"): [12, 43, 41, 42],
+        ("multi30k", study.CONTROL): [10, 41.5, 42.6],
         ("cmudict", study.BASELINE): [9, 5, 5, 5],
         ("cmudict", "steady"): [9, 4.5, 4.5, 4.5],
     }
@@ -77,10 +79,12 @@ def test_the_study_report_pairs_the_seeds_and_marks_only_steady_gains(tmp_path, 
         )
     )
     study_report.main(["--results", str(results), "--plot", str(plot)])
-    screen, multi30k, cmudict = capsys.readouterr().out.split("\n\n")
+    screen, multi30k, _, gains = capsys.readouterr().out.split("\n\n")
     assert "| lucky | 12.00 / 12.00 |  |  |" in screen
-    assert f"| teacher forcing | 2 |{' 41.00 ± 1.00 |' * 4}  |  |" in multi30k
-    assert f"| steady | 2 |{' 42.00 ± 0.95 |' * 4} **+1.00** | **+1.00** |" in multi30k
-    assert f"| lucky | 2 |{' 42.00 ± 1.00 |' * 4} +1.00 | +1.00 |" in multi30k
-    assert "| **+10.00%** | **+10.00%** |" in cmudict
+    assert f"| teacher forcing | 1.00 |{' 41.00 ± 1.00 |' * 4}" in multi30k
+    assert f"| steady | 1.10 |{' 42.00 ± 0.95 |' * 4}" in multi30k
+    steady = "**+1.00** / **+1.00** | **+10.00%** / **+10.00%**"
+    assert f"| steady | teacher forcing | {steady} |" in gains
+    assert "| lucky | teacher forcing | +1.00 / +1.00 |  |" in gains
+    assert "| steady | random token | **-0.50** / **-0.50** |  |" in gains
     assert "Fewer symbol errors" in plot.read_text()
