@@ -41,7 +41,7 @@ class Seq2Seq(Trainer):
     Args:
         source_tokenizer: A `Tokenizer`. `from_corpus` learns both.
         target_tokenizer: The same one, or another.
-        preset: `"default"`, `"phonemes"`, or `"paddle"` for PaddlePaddle's reference network.
+        preset: `"default"`, `"small_corpus"`, `"phonemes"`, or PaddlePaddle's `"paddle"`.
         seed: Fixes the first weights, the order of the data, dropout and the flags.
         **options: Changes to the preset, such as `units`, `embedding_dim`, `cell_type`,
             `num_encoder_layers`, `attention` and `dropout`; and Keras's `dtype` and `name`.

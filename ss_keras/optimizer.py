@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 from ss_keras.architecture import Architecture
+from ss_keras.presets import preset_named
 
 _WARM_UP_SHARE = 0.03
 _DECAY_SHARE = 0.6
@@ -55,11 +56,11 @@ def default_optimizer(
     architecture: Architecture, last_phase: bool = False, **changes: Any
 ) -> RunAdam:
     """The preset's recipe, with `changes` to Adam's arguments. The last phase has a lower rate."""
-    recipe: dict[str, Any]
+    recipe: dict[str, Any] = {"learning_rate": preset_named(architecture.preset).learning_rate}
     if architecture.paddle:
-        recipe = {"follows_run": False, "l2": 1e-5, "learning_rate": 1e-4}
+        recipe |= {"follows_run": False, "l2": 1e-5}
     else:
-        recipe = {"matrix_decay": 0.05, "learning_rate": 3e-3, "beta_2": 0.98, "global_clipnorm": 1}
+        recipe |= {"matrix_decay": 0.05, "beta_2": 0.98, "global_clipnorm": 1}
     recipe |= changes
     if last_phase:
         recipe["learning_rate"] *= _LAST_PHASE_RATE

@@ -14,17 +14,25 @@ class Preset(NamedTuple):
     target_vocabulary: str = "subwords"
     batch_tokens: int = BATCH_TOKENS  # A corpus of under 25 such batches gets smaller ones.
     batch_size: int | None = None  # in place of `batch_tokens`
+    learning_rate: float = 3e-3
     run: Mapping[str, Any] = {}  # options of `ss-keras train`
 
 
 PRESETS = {
     "default": Preset(),
+    "small_corpus": Preset(
+        network={"dropout": 0.35},
+        batch_tokens=1500,
+        learning_rate=2e-3,
+        run={"epochs": 40, "schedule": "none", "sentence_steps": 500},
+    ),
     "phonemes": Preset(
         network={"num_encoder_layers": 3, "dropout": 0.2},
         source_vocabulary="characters",
         target_vocabulary="symbols",
         batch_tokens=2000,
-        run={"epochs": 28, "monitor": "word_error_rate", "schedule": "none"},
+        learning_rate=1.5e-3,
+        run={"epochs": 20, "monitor": "word_error_rate", "schedule": "none"},
     ),
     "paddle": Preset(
         network={
@@ -35,6 +43,7 @@ PRESETS = {
             "beam_size": 3,
         },
         batch_size=32,
+        learning_rate=1e-4,
     ),
 }
 

@@ -120,7 +120,7 @@ class Settings(Pairs):
     vocabulary_size: int | None = _option("Vocabulary", "By default it follows the corpus's size.")
     placeholder: list[str] | None = _option("Vocabulary", "Text that stays one token. Repeatable.")
 
-    learning_rate: float | None = _option("Optimizer", "The peak rate. By default 0.003.")
+    learning_rate: float | None = _option("Optimizer", "The peak rate. By default the preset's.")
     batch_tokens: int | None = _option("Optimizer", "Target tokens in a batch, over all devices.")
     batch_size: int | None = _option("Optimizer", "Or pairs in a batch.")
     micro_batches: int = _option("Optimizer", "Accumulate each batch over this many parts.", 1)

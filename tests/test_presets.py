@@ -104,3 +104,16 @@ def test_a_preset_sets_the_batch_but_a_small_corpus_still_gets_25(monkeypatch):
         model = ss_keras.Seq2Seq.from_corpus(corpus, preset="my_own", target_vocabulary="symbols")
         counts.append(len(model.make_dataset(corpus)))
     assert counts == pytest.approx([80, 40, 25], abs=3)
+
+
+@pytest.mark.parametrize(
+    ("name", "rate"), [("default", 3e-3), ("small_corpus", 2e-3), ("phonemes", 1.5e-3)]
+)
+def test_compile_takes_the_presets_rate_and_the_last_phase_a_tenth_of_it(name, rate):
+    model = ss_keras.Seq2Seq.from_corpus(
+        toy_corpus(), preset=name, units=4, embedding_dim=4, target_vocabulary="symbols"
+    )
+    model.compile()
+    assert float(model.optimizer.learning_rate) == pytest.approx(rate)
+    model.compile(loss=ss_keras.SentenceLoss())
+    assert float(model.optimizer.learning_rate) == pytest.approx(rate / 10)
