@@ -82,11 +82,10 @@ def final_table(task: str, runs: Runs) -> str:
         return f"{statistics.fmean(values):.2f}{spread}"
 
     def time(recipe: str) -> str:
-        # The seeds may have run on different processors.
-        ratios = (
-            x["seconds"] / runs[BASELINE][seed]["seconds"] for seed, x in runs[recipe].items()
-        )
-        return f"{statistics.fmean(ratios):.2f}"
+        """As a multiple of the baseline's, over the seeds where one processor ran both."""
+        pairs = ((run, runs[BASELINE][seed]) for seed, run in runs[recipe].items())
+        ratios = [a["seconds"] / b["seconds"] for a, b in pairs if a["processor"] == b["processor"]]
+        return f"{statistics.fmean(ratios):.2f}" if ratios else ""
 
     names = ["`{}`, {}".format(*column.split()) for column in columns]
     return table(

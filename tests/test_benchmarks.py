@@ -56,8 +56,9 @@ def test_jaxlib_runs_our_step_without_tensorflow_and_notices_a_wrong_gradient(
 def study_line(task, seed, recipe, value):
     scores = {study.TASKS[task].settings["monitor"]: value}
     columns = [f"{split} {search}" for split in ("valid", "test") for search in ("greedy", "beam")]
-    seconds = (100 if recipe == study.BASELINE else 110) * 2**seed
-    line = {"task": task, "seed": seed, "recipe": recipe, "seconds": seconds}
+    slowness = 7 if (recipe, seed) == ("steady", 2) else 2**seed
+    seconds = (100 if recipe == study.BASELINE else 110) * slowness
+    line = {"task": task, "seed": seed, "recipe": recipe, "seconds": seconds, "processor": slowness}
     return json.dumps({**line, "scores": dict.fromkeys(columns, scores)}) + "\n"
 
 
