@@ -89,8 +89,11 @@ def final_table(task: str, runs: Runs) -> str:
 
     names = ["`{}`, {}".format(*column.split()) for column in columns]
     return table(
-        [f"{TASKS[task].title}: {measure(task)}", "Time", *names],
-        ([recipe, time(recipe), *(mean(recipe, column) for column in columns)] for recipe in runs),
+        [f"{TASKS[task].title}: {measure(task)}", "Seeds", "Time", *names],
+        (
+            [recipe, str(len(seeds)), time(recipe), *(mean(recipe, column) for column in columns)]
+            for recipe, seeds in runs.items()
+        ),
     )
 
 

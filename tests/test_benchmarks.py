@@ -82,8 +82,8 @@ def test_the_study_report_pairs_the_seeds_and_marks_only_steady_gains(tmp_path, 
     study_report.main(["--results", str(results), "--plot", str(plot)])
     screen, multi30k, _, gains = capsys.readouterr().out.split("\n\n")
     assert "| lucky | 12.00 / 12.00 |  |  |" in screen
-    assert f"| teacher forcing | 1.00 |{' 41.00 ± 1.00 |' * 4}" in multi30k
-    assert f"| steady | 1.10 |{' 42.00 ± 0.95 |' * 4}" in multi30k
+    assert f"| teacher forcing | 3 | 1.00 |{' 41.00 ± 1.00 |' * 4}" in multi30k
+    assert f"| steady | 3 | 1.10 |{' 42.00 ± 0.95 |' * 4}" in multi30k
     steady = "**+1.00** / **+1.00** | **+10.00%** / **+10.00%**"
     assert f"| steady | teacher forcing | {steady} |" in gains
     assert "| lucky | teacher forcing | +1.00 / +1.00 |  |" in gains
