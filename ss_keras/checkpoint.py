@@ -104,7 +104,10 @@ class Checkpoint(keras.callbacks.Callback):
         agreed = distribute.greatest(self.model.distribute_strategy, [due, self._signal])
         if any(agreed):
             self._save()
-        if number := int(agreed[1]):
+        self._stop_on(int(agreed[1]))
+
+    def _stop_on(self, number: int) -> None:
+        if number:
             _log.warning("Stopped at step %d, and saved. Start it again to go on.", self._run.step)
             raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
@@ -123,6 +126,8 @@ class Checkpoint(keras.callbacks.Callback):
                     previous = signal.signal(number, note)
                     stack.callback(signal.signal, number, previous or signal.SIG_DFL)
             yield
+        # One that came during the last save, or after it, has had no step's end to act at.
+        self._stop_on(self._signal)
 
     def _identify(self) -> dict[str, Any]:
         """What must not change within a run, by the names that a refusal gives."""

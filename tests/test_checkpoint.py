@@ -92,6 +92,21 @@ def test_a_signal_saves_and_exits(run, unbroken, tmp_path, caplog, number, error
     assert f"Resuming from step {step}" in caplog.text
 
 
+def test_a_signal_during_the_last_save_still_exits(run, unbroken, tmp_path, monkeypatch, caplog):
+    save = storage.save_model
+
+    def signal_and_save(model, *arguments):
+        if model.optimizer.iterations.numpy() == 15:
+            os.kill(os.getpid(), signal.SIGTERM)
+        save(model, *arguments)
+
+    monkeypatch.setattr(storage, "save_model", signal_and_save)
+    with pytest.raises(SystemExit):
+        run(tmp_path)
+    assert_same(run(tmp_path)[0], unbroken[0])
+    assert "had already finished, at step 15" in caplog.text
+
+
 def test_stock_callbacks_keep_their_best_score_and_patience(run, tmp_path):
     def stock():
         # The loss falls, so with mode="max" the first epoch stays the best.
