@@ -13,7 +13,7 @@ from typing import Any
 from ss_keras import comparison_report, run_folder, significance, storage
 from ss_keras.architecture import MAX_BEAM_SIZE
 from ss_keras.corpus import Corpus
-from ss_keras.errors import InputError, check_number
+from ss_keras.errors import InputError, check_number, check_version
 from ss_keras.forking import Runs
 from ss_keras.options import as_flags, recipe_settings
 from ss_keras.recipes import schedule
@@ -75,8 +75,7 @@ def compare(
     }
     entries = [_describe(name, recipe) for name, recipe in chosen.items()]
     folder = Path(output)
-    if folder.is_file():
-        raise InputError(f"{folder} is a file, not a folder.")
+    _check_folder(folder)
     runs = Runs(folder / "runs", (train, valid), list(itertools.chain(*plan.values())))
     splits = {"valid": valid} | ({"test": test} if test else {})
     searches = {"greedy": 1} | ({} if beam_size == 1 else {"beam": beam_size})
@@ -120,6 +119,17 @@ def compare(
             with storage.replacing(folder / name) as partial:
                 partial.write_text(text, "utf-8")
     return results
+
+
+def _check_folder(folder: Path) -> None:
+    if folder.is_file():
+        raise InputError(f"{folder} is a file, not a folder.")
+    if (path := folder / RESULTS).exists():
+        try:
+            version = dict(json.loads(path.read_bytes())).get("format_version")
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{path} is damaged. Delete it, and start again.") from error
+        check_version(str(path), version, FORMAT_VERSION)
 
 
 def _describe(name: str, settings: Settings) -> dict[str, Any]:

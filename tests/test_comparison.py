@@ -14,6 +14,7 @@ from sacrebleu.significance import PairedTest
 from toy import TINY, assert_same_weights, command, toy_pairs
 
 from ss_keras import comparison, comparison_report, forking, settings, significance, training
+from ss_keras.errors import InputError
 from ss_keras.options import recipe_settings
 
 MARKUP = "<script>alert(1)</script><img/src=x>&amp;"
@@ -78,6 +79,21 @@ def test_shared_options_of_the_last_phase_leave_other_recipes_alone():
     ]
     chosen = recipe_settings({"a": {}, "b": {"sentence_steps": 9}}, {"sentence_weight": 3})
     assert [s.sentence_weight for s in chosen.values()] == [None, 3]
+
+
+def test_the_default_recipe_of_sampling_samples_even_under_a_shared_schedule_of_none():
+    chosen = recipe_settings(None, {"schedule": "none"})
+    assert [s.schedule for s in chosen.values()] == ["none", "linear", "none", "none"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [('{"format_version": 99}', "Upgrade ss_keras"), ("[1", "is damaged")]
+)
+def test_a_newer_or_damaged_comparison_is_not_overwritten(corpus, tmp_path, text, message):
+    (tmp_path / "comparison.json").write_text(text)
+    with pytest.raises(InputError, match=message):
+        comparison.compare(corpus, corpus, tmp_path)
+    assert (tmp_path / "comparison.json").read_text() == text
 
 
 def test_two_starting_models_of_one_name_are_two_runs(corpus, tmp_path):
