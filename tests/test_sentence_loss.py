@@ -119,6 +119,17 @@ def test_the_phase_raises_the_expected_score_beyond_its_control():
     assert "sentence_score" not in model.evaluate(dataset, verbose=0, return_dict=True)
 
 
+@pytest.mark.parametrize("dtype", ["mixed_bfloat16", "mixed_float16"])
+def test_the_phase_follows_float32_in_mixed_precision(dtype):
+    def logs(dtype):
+        model = make(dtype=dtype)
+        model.compile(loss=SentenceLoss(), jit_compile=dtype == "mixed_bfloat16")
+        data = tf.data.Dataset.from_tensors((X, TARGET, np.float32(TARGET != 0))).repeat(3)
+        return model.fit(data, verbose=0).history
+
+    assert logs(dtype)["loss"] == pytest.approx(logs("float32")["loss"], rel=0.02)
+
+
 def test_your_own_score_saves_and_loads(tmp_path):
     model = make()
     model.compile(loss=SentenceLoss(5, 3, temperature=0.5, score=tf.function(brevity)))
