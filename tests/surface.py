@@ -6,7 +6,7 @@ import textwrap
 import typer
 
 import ss_keras
-from ss_keras import cli
+from ss_keras import cli, presets, settings
 
 # Keras's own protocols, which it calls and documents.
 PROTOCOLS = ("on_", "get_", "from_config", "compile_from_config", "set_model", "make_train")
@@ -58,6 +58,11 @@ def commands():
     return [" ".join(["ss-keras", name, *own]) for name, own in words.items()]
 
 
+def choices():
+    values = {"preset": presets.PRESETS, **settings._CHOICES}
+    return [" ".join([settings.flag(name), *own]) for name, own in values.items()]
+
+
 if __name__ == "__main__":
-    for line in (*python(), *commands()):
+    for line in (*python(), *commands(), *choices()):
         print(textwrap.fill(line, 100, subsequent_indent="    ", break_on_hyphens=False))

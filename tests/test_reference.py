@@ -9,7 +9,7 @@ from toy import toy_corpus, toy_model
 import ss_keras
 
 PAGE = (Path(__file__).parents[1] / "docs" / "reference.md").read_text("utf-8")
-PYTHON, COMMANDS = (
+PYTHON, COMMANDS, CHOICES = (
     block.replace("\n    ", " ").splitlines() for block in re.findall(r"```text\n([^`]*)```", PAGE)
 )
 
@@ -20,6 +20,7 @@ def test_the_page_lists_the_python_names_and_their_arguments():
 
 def test_the_page_lists_the_commands_and_their_options():
     assert surface.commands() == COMMANDS
+    assert surface.choices() == CHOICES
 
 
 def test_the_documented_attributes_and_fields_exist():
@@ -35,6 +36,7 @@ def test_the_documented_attributes_and_fields_exist():
         (model.target_tokenizer, "model pieces vocabulary_size"),
         (model.sampling_flags.teacher_forcing_probability, "assign"),
         (model.sampling_flags.counts, "batches tokens sampled_tokens"),
+        (ss_keras.search.SearchResult, "tokens lengths scores truncated"),
         (corpus, "skipped __len__ __iter__"),
         (ss_keras.score(["a"], ["a"]), f"{scores} bleu_signature chrf_signature"),
     ):
