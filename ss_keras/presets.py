@@ -1,4 +1,7 @@
-"""The presets. Each holds only what it changes; docs/training.md describes them."""
+"""The presets. Each holds only what it changes; docs/training.md describes them.
+
+Stored runs and models refer to a preset by name, so new values need a new name.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple

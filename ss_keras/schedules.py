@@ -130,7 +130,7 @@ def _falling_sigmoid(x: float) -> float:
 
 
 @register
-class _Paddle(Schedule):
+class PaddleSchedule(Schedule):
     unit = "tokens"
 
     def __init__(self, schedule_type: str, a: float, b: float) -> None:
@@ -156,7 +156,7 @@ class _Paddle(Schedule):
 
 
 @register
-class _Paper(Schedule):
+class PaperSchedule(Schedule):
     unit = "batches"
 
     def __init__(self, schedule_type: str, k: float, c: float | None, floor: float) -> None:
@@ -191,7 +191,7 @@ def from_paddle(schedule_type: str = "linear", a: float = 0.75, b: float = 1_000
     >>> from_paddle("linear", 0.75, 1_000_000)(500_000)
     0.75
     """
-    return _Paddle(schedule_type, a, b)
+    return PaddleSchedule(schedule_type, a, b)
 
 
 def from_paper(
@@ -201,7 +201,7 @@ def from_paper(
 
     `"linear"` is k - c·i, `"exponential"` is k^i, and `"inverse_sigmoid"` is k / (k + exp(i/k)).
     """
-    return _Paper(schedule_type, k, c, floor)
+    return PaperSchedule(schedule_type, k, c, floor)
 
 
 def probability_at(schedule: Any, progress: float) -> float:

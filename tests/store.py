@@ -6,6 +6,7 @@ Run it once for a release that changes a stored format. Never change a folder th
 """
 
 import json
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -15,7 +16,7 @@ import numpy as np
 from toy import command, randomize, toy_corpus, toy_files, toy_model
 
 import ss_keras
-from ss_keras import checkpoint, feeding, run_folder, saved_model
+from ss_keras import checkpoint, comparison, feeding, presets, run_folder, saved_model, schedules
 
 LINES = ["eins zwei", "fünf", "acht sieben drei eins", "", "neun ☃"]
 TOKENS = np.array([[1, 4, 3, 5], [1, 6, 0, 0]], "int32")
@@ -30,6 +31,7 @@ VERSIONS = {
     "run folder": run_folder.FORMAT_VERSION,
     "checkpoint": checkpoint.FORMAT_VERSION,
     "export": saved_model.FORMAT_VERSION,
+    "comparison": comparison.FORMAT_VERSION,
 }
 
 
@@ -45,6 +47,29 @@ def own_model():
     cell = ss_keras.ScheduledSamplingCell(keras.layers.LSTMCell(4), 7, 3, feed=feeding.Mixture(0.5))
     inputs = keras.ops.stack([tokens, ss_keras.SamplingFlags(0.5)(tokens)], axis=-1)
     return keras.Model(tokens, keras.layers.RNN(cell, return_sequences=True)(inputs))
+
+
+def small_objects():
+    """What a user's own model or program may store by its config."""
+    attention = ss_keras.Attention(4, 5, "dot", context_dim=3)
+    return [
+        schedules.Constant(0.5),
+        schedules.Linear(0.5, start=0.2),
+        schedules.Exponential(0.5, length=10),
+        schedules.InverseSigmoid(0.5, length=10, unit="tokens"),
+        schedules.from_paddle("exponential", 0.5, 10),
+        schedules.from_paper("linear", 1, 0.1, floor=0.5),
+        *(feeding.Argmax(), feeding.RandomToken(), feeding.WordDropout()),
+        ss_keras.SentenceLoss(30, score="edit_distance"),
+        ss_keras.ScheduledSamplingCell(keras.layers.GRUCell(4), 7, 3, attention, attend="after"),
+    ]
+
+
+def compare(folder):
+    recipes = {"a": {"schedule": "none"}, "b": {"decay_a": 0.5, "decay_b": 100}}
+    sizes = {"embedding_dim": 8, "units": 8, "max_length": 24, "batch_size": 8, "epochs": 1}
+    data = toy_corpus(40), toy_corpus(8, seed=1)
+    return ss_keras.compare(*data, folder, recipes, seeds=1, xla=False, **sizes)
 
 
 def main(folder):
@@ -68,6 +93,12 @@ def main(folder):
     with tempfile.TemporaryDirectory() as data:
         length = ("--epochs", EPOCHS, "--sentence-steps", SENTENCE_STEPS)
         assert command(*TRAIN, *length, *toy_files(Path(data)), "--output", folder / "run") == 0
+    compare(folder / "comparison")
+    (folder / "comparison" / comparison.PAGE).unlink()
+    # `run` stands for its run folders. A finished comparison reads only their names and metrics.
+    for path in folder.glob("comparison/runs/*/*"):
+        if path.name not in (run_folder.MANIFEST, run_folder.METRICS):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
     for number, events in enumerate(sorted(folder.rglob("events.out.tfevents.*"))):
         events.rename(events.with_name(f"events.out.tfevents.{number}"))  # It named the host.
 
@@ -75,6 +106,8 @@ def main(folder):
     expected = {
         "versions": VERSIONS,
         "translations": model.translate(LINES),
+        "presets": {name: preset._asdict() for name, preset in presets.PRESETS.items()},
+        "objects": list(map(keras.saving.serialize_keras_object, small_objects())),
         "steps": int(model.optimizer.iterations),
         "logits": {
             str(path.relative_to(folder)): logits(keras.saving.load_model(path)) for path in files

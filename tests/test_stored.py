@@ -8,8 +8,10 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from store import EPOCHS, LINES, SENTENCE_STEPS, TRAIN, VERSIONS, logits
+from store import EPOCHS, LINES, SENTENCE_STEPS, TRAIN, VERSIONS, compare, logits
 from toy import assert_same_weights, command, metrics, toy_files
+
+from ss_keras import presets, training
 
 STORED = Path(__file__).parent / "stored"
 
@@ -66,3 +68,36 @@ def test_a_run_resumes_where_it_was(stored, tmp_path):
     assert command(*train, "--sentence-steps", SENTENCE_STEPS + 1) == 0
     assert metrics(run)[: len(rows)] == rows
     assert metrics(run)[-1]["step"] == rows[-1]["step"] + 1
+
+
+def assert_holds(found, stored):
+    """A release may add a key at any depth."""
+    if isinstance(stored, dict):
+        for key, value in stored.items():
+            assert_holds(found[key], value)
+    elif isinstance(stored, list):
+        for pair in zip(found, stored, strict=True):
+            assert_holds(*pair)
+    else:
+        assert found == pytest.approx(stored)
+
+
+def test_a_comparison_is_found_again_and_keeps_its_keys(stored, monkeypatch):
+    monkeypatch.setattr(training, "train", None)
+    results = json.loads((stored / "comparison/comparison.json").read_text("utf-8"))
+    found = compare(stored / "comparison")
+    for table in results["tables"]:
+        table["signatures"] = {}  # They name sacreBLEU's version.
+    assert_holds(found, results)
+
+
+def test_schedules_feeds_and_layers_open_from_their_configs(expected):
+    for config in expected["objects"]:
+        opened = keras.saving.deserialize_keras_object(config)
+        assert_holds(keras.saving.serialize_keras_object(opened), config)
+
+
+def test_no_preset_has_changed(expected):
+    """A stored run or model names its preset, and takes its rate and its batch from it."""
+    for name, values in expected["presets"].items():
+        assert values.items() <= presets.PRESETS[name]._asdict().items()
