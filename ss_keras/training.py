@@ -133,4 +133,5 @@ class _PausingCheckpoint(checkpoint.Checkpoint):
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if self._run._share() > self._pause_after:
             self._save()
+            self._stop_on(self._signal)
             raise Paused

@@ -5,15 +5,24 @@ import html.parser
 import json
 import random
 import shlex
+import signal
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from sacrebleu.metrics import BLEU
 from sacrebleu.significance import PairedTest
-from toy import TINY, assert_same_weights, command, toy_pairs
+from toy import TINY, assert_same_weights, command, toy_corpus, toy_pairs
 
-from ss_keras import comparison, comparison_report, forking, settings, significance, training
+from ss_keras import (
+    comparison,
+    comparison_report,
+    forking,
+    settings,
+    significance,
+    storage,
+    training,
+)
 from ss_keras.errors import InputError
 from ss_keras.options import recipe_settings
 
@@ -84,6 +93,22 @@ def test_shared_options_of_the_last_phase_leave_other_recipes_alone():
 def test_the_default_recipe_of_sampling_samples_even_under_a_shared_schedule_of_none():
     chosen = recipe_settings(None, {"schedule": "none"})
     assert [s.schedule for s in chosen.values()] == ["none", "linear", "none", "none"]
+    with pytest.raises(InputError, match="takes no --feed"):
+        recipe_settings(None, {"schedule": "none", "feed": "sample"})
+
+
+def test_a_signal_during_a_forks_save_is_not_lost(tmp_path, monkeypatch):
+    save = storage.save_model
+
+    def signal_and_save(model, *arguments):
+        if model.optimizer.iterations.numpy():
+            signal.raise_signal(signal.SIGTERM)
+        save(model, *arguments)
+
+    monkeypatch.setattr(storage, "save_model", signal_and_save)
+    chosen = settings.Settings(epochs=1, embedding_dim=4, units=4, batch_size=8, xla=False)
+    with pytest.raises(SystemExit):
+        training.train(chosen, tmp_path, (toy_corpus(40),) * 2, 0, pause_after=0.5)
 
 
 @pytest.mark.parametrize(
