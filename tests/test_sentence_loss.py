@@ -120,14 +120,24 @@ def test_the_phase_raises_the_expected_score_beyond_its_control():
 
 
 @pytest.mark.parametrize("dtype", ["mixed_bfloat16", "mixed_float16"])
-def test_the_phase_follows_float32_in_mixed_precision(dtype):
-    def logs(dtype):
-        model = make(dtype=dtype)
-        model.compile(loss=SentenceLoss(), jit_compile=dtype == "mixed_bfloat16")
-        data = tf.data.Dataset.from_tensors((X, TARGET, np.float32(TARGET != 0))).repeat(3)
-        return model.fit(data, verbose=0).history
+def test_the_samples_move_the_weights_in_mixed_precision(dtype):
+    scale = tf.Variable(0.0)
+    model = make(dtype=dtype)
+    loss = SentenceLoss(1, score=lambda samples, _: scale * tf.cast(samples[:, 0] % 2, float))
+    optimizer = keras.optimizers.SGD(0.1)
+    model.compile(optimizer, loss, jit_compile=dtype == "mixed_bfloat16", auto_scale_loss=False)
+    data = tf.data.Dataset.from_tensors((X, TARGET, np.float32(TARGET != 0)))
+    start = model.get_weights()
 
-    assert logs(dtype)["loss"] == pytest.approx(logs("float32")["loss"], rel=0.02)
+    def after_a_step(weight):
+        model.set_weights(start)
+        scale.assign(weight)
+        model.fit(data, verbose=0)
+        return np.concatenate([w.numpy().ravel() for w in model.trainable_weights])
+
+    control = after_a_step(0)
+    assert np.array_equal(after_a_step(0), control)
+    assert 1e-3 < np.linalg.norm(after_a_step(1) - control) < np.inf
 
 
 def test_your_own_score_saves_and_loads(tmp_path):
