@@ -93,12 +93,14 @@ def line_for(name: str, results: dict[str, Any]) -> dict[str, Any]:
     """What is kept of one recipe's single run in a comparison."""
     (entry,) = (entry for entry in results["recipes"] if entry["name"] == name)
     (run,) = entry["runs"]
-    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    # A virtual machine may give every generation of a processor the same name.
+    pattern = r"cpu family\s*: (\d+)[\s\S]*?model name\s*: (.*)"
+    found = re.search(pattern, Path("/proc/cpuinfo").read_text())
     return {
         "seed": run["seed"],
         "recipe": name,
         "flags": entry["flags"],
-        "processor": processor[1] if processor else platform.machine(),
+        "processor": f"{found[2]}, family {found[1]}" if found else platform.machine(),
         "seconds": run["metrics"][-1]["seconds"],
         "steps": run["metrics"][-1]["step"],
         "sampled_share": round(run["metrics"][-1].get("sampled_share", 0), 3),
