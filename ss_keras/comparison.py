@@ -125,11 +125,15 @@ def _check_folder(folder: Path) -> None:
     if folder.is_file():
         raise InputError(f"{folder} is a file, not a folder.")
     if (path := folder / RESULTS).exists():
-        try:
-            version = dict(json.loads(path.read_bytes())).get("format_version")
-        except (ValueError, TypeError) as error:
-            raise InputError(f"{path} is damaged. Delete it, and start again.") from error
-        check_version(str(path), version, FORMAT_VERSION)
+        check_version(str(path), _read(path, dict).get("format_version"), FORMAT_VERSION)
+
+
+def _read(path: Path, kind: type) -> Any:
+    """A JSON file that a comparison can make again."""
+    try:
+        return kind(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path} is damaged. Delete it, and start again.") from error
 
 
 def _describe(name: str, settings: Settings) -> dict[str, Any]:
@@ -188,10 +192,7 @@ def _translations(
             lines = model.translate(corpus.references(), beam_size=beam_size)
             with storage.replacing(path) as partial:
                 partial.write_text(json.dumps(lines))
-        try:
-            translations[split, search] = json.loads(path.read_text())
-        except ValueError as error:
-            raise InputError(f"{path} is damaged. Delete it, and start again.") from error
+        translations[split, search] = _read(path, list)
     return translations
 
 

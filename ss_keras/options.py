@@ -17,6 +17,7 @@ from ss_keras.settings import (
     DATA,
     DEFAULT_SCHEDULE,
     LAST_PHASE,
+    NEEDS_A_SCHEDULE,
     SAMPLING,
     Settings,
     as_choice,
@@ -81,7 +82,7 @@ def _default_recipes(shared: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     preset = _preset_of(shared).run
     steps = shared.get("sentence_steps") or preset.get("sentence_steps", _COMPARED_SENTENCE_STEPS)
     last_phase = {"schedule": "none", "sentence_steps": steps}
-    is_off = _has_no_schedule(overlay(preset, shared)) and not shared.keys() & SAMPLING[1:]
+    is_off = _has_no_schedule(overlay(preset, shared)) and not shared.keys() & NEEDS_A_SCHEDULE
     sampling = DEFAULT_SCHEDULE if is_off else {}
     return {
         "teacher forcing": {"schedule": "none", "sentence_steps": 0},

@@ -163,7 +163,7 @@ class Settings(Pairs):
 
     def _check_schedule(self) -> None:
         own, paddle = self.given("floor", "decay_start"), self.given("decay_a", "decay_b")
-        if self.schedule == "none" and (idle := self.given(*SAMPLING[1:])):
+        if self.schedule == "none" and (idle := self.given(*NEEDS_A_SCHEDULE)):
             raise InputError(f"--schedule none takes no {flag(next(iter(idle)))}.")
         if own and paddle:
             raise InputError("Give --floor and --decay-start, or --decay-a and --decay-b.")
@@ -214,6 +214,7 @@ SAMPLING, LAST_PHASE, DATA = (
     tuple(field.name for field in dataclasses.fields(Settings) if field.metadata["group"] == group)
     for group in ("Sampling", "Last phase", "Data")
 )
+NEEDS_A_SCHEDULE = tuple(name for name in SAMPLING if name != "schedule")
 
 ALTERNATIVES = (("epochs", "steps", "minutes"), ("batch_tokens", "batch_size"))
 _CHOICES: dict[str, Any] = {
