@@ -13,12 +13,13 @@ from ss_keras.cell import ScheduledSamplingCell
 from ss_keras.checkpoint import Checkpoint
 from ss_keras.comparison import compare
 from ss_keras.corpus import Corpus
+from ss_keras.dataset_flags import append_flags
 from ss_keras.diagnosis import diagnose
 from ss_keras.errors import InputError
 from ss_keras.model import Seq2Seq
 from ss_keras.publishing import publish
 from ss_keras.run_length import RunLength
-from ss_keras.sampling import SamplingFlags, append_flags
+from ss_keras.sampling import SamplingFlags
 from ss_keras.scoring import score
 from ss_keras.search import beam_search, greedy_search
 from ss_keras.sentence_loss import SentenceLoss

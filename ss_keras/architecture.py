@@ -26,6 +26,7 @@ class Architecture:
     beam_size: int = 5
     max_length: int = 250
     max_length_ratio: float | None = None
+    rare_spaces: str = ""
     # Not an option: it decides the wiring, the optimizer and the batch, which no option does.
     preset: str = "default"
 
@@ -39,6 +40,8 @@ class Architecture:
             check_number(name, getattr(self, name), 0, below=1)
         check_number("beam_size", self.beam_size, 1, MAX_BEAM_SIZE, whole=True)
         check_number("max_length", self.max_length, 2, MAX_LENGTH, whole=True)
+        if not isinstance(self.rare_spaces, str) or self.rare_spaces.strip():
+            raise InputError(f"`rare_spaces` must be white space. Received: {self.rare_spaces!r}")
         if self.max_length_ratio is not None:
             check_number("max_length_ratio", self.max_length_ratio, above=0)
 

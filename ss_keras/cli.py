@@ -20,8 +20,9 @@ import typer
 
 from ss_keras.corpus import read_lines
 from ss_keras.errors import InputError
-from ss_keras.options import overlay, read_toml, recipe_settings, settings_for
+from ss_keras.options import overlay, recipe_settings, settings_for
 from ss_keras.settings import DATA, Pairs, Settings, flag
+from ss_keras.settings_file import read_toml
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 _log = logging.getLogger("ss_keras")

@@ -1,5 +1,6 @@
 """The error that stands for a user's mistake, and the argument checks that raise it."""
 
+import difflib
 import math
 from collections.abc import Collection
 from numbers import Integral, Real
@@ -8,6 +9,10 @@ from typing import Any
 
 class InputError(ValueError):
     """A file, a setting or a stored model cannot be used. The message says why, and what to do."""
+
+
+def did_you_mean(name: str, known: list[str]) -> str:
+    return "".join(f" Did you mean {n!r}?" for n in difflib.get_close_matches(str(name), known, 1))
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:

@@ -1,16 +1,12 @@
 """Merges a preset, a settings file, a recipe and typed options into `Settings`, and back."""
 
 import dataclasses
-import difflib
 import itertools
-import os
 import shlex
-import tomllib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from ss_keras.errors import InputError
+from ss_keras.errors import InputError, did_you_mean
 from ss_keras.presets import PRESETS, Preset
 from ss_keras.settings import (
     ALTERNATIVES,
@@ -111,7 +107,7 @@ def recipe_settings(
             if not isinstance(own, Mapping):
                 raise InputError("it must be a dict, such as {'schedule': 'none'}.")
             for key in {**shared, **own}.keys() - known:
-                raise InputError(f"{key!r} is not a setting of a recipe.{_hint(key, known)}")
+                raise InputError(f"{key!r} is not a setting of a recipe.{did_you_mean(key, known)}")
             if "monitor" in own:
                 raise InputError("all recipes are judged by one monitor, so set it for all.")
             options = overlay(shared, _chosen(own))
@@ -130,33 +126,3 @@ def recipe_settings(
 def _has_last_phase(options: Mapping[str, Any]) -> bool:
     inherited = None if "schedule" in options else _preset_of(options).run.get("sentence_steps")
     return bool(options.get("sentence_steps", inherited))
-
-
-def _hint(name: str, known: list[str]) -> str:
-    return "".join(f" Did you mean {n!r}?" for n in difflib.get_close_matches(str(name), known, 1))
-
-
-def read_toml(path: Path, known: list[str]) -> dict[str, Any]:
-    """A settings file's values, as they would be typed on the command line."""
-    try:
-        table = tomllib.loads(path.read_text("utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except ValueError as error:
-        raise InputError(f"{path} is not a TOML file in UTF-8: {error}") from None
-    values: dict[str, Any] = {}
-    for key, value in table.items():
-        name = key.lower().replace("-", "_").lstrip("_")
-        if isinstance(value, dict):
-            raise InputError(f"{path} has a section [{key}]. Put each setting at the top level.")
-        if name not in known:
-            raise InputError(f"{path} has an unknown setting {key!r}.{_hint(name, known)}")
-        if name in values:
-            raise InputError(f"{path} sets {name!r} twice.")
-        if name in ("placeholder", "recipe"):
-            values[name] = [str(x) for x in (value if isinstance(value, list) else [value])]
-        elif isinstance(value, list):
-            raise InputError(f"{path}: {key!r} takes one value, not a list.")
-        else:
-            values[name] = os.path.expanduser(str(value))
-    return values

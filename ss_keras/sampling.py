@@ -1,14 +1,12 @@
 """Where the model's own tokens are fed (the flags)."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
-import numpy as np
 import tensorflow as tf
 
-from ss_keras import randomness, schedules
-from ss_keras.errors import InputError, check_choice, check_number
+from ss_keras import randomness
+from ss_keras.errors import check_number
 
 
 class Counts(NamedTuple):
@@ -19,13 +17,13 @@ class Counts(NamedTuple):
     sampled_tokens: int
 
 
-def _eligible(tokens: tf.Tensor, padding_id: int | None) -> tf.Tensor:
+def eligible_positions(tokens: tf.Tensor, padding_id: int | None) -> tf.Tensor:
     """The positions that take a coin: all but the start token and the padding."""
     after_start = tf.broadcast_to(tf.range(tf.shape(tokens)[1]) > 0, tf.shape(tokens))
     return after_start if padding_id is None else after_start & tf.not_equal(tokens, padding_id)
 
 
-def _toss(eligible: tf.Tensor, probability: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
+def toss(eligible: tf.Tensor, probability: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
     coins = randomness.uniform(tf.shape(eligible), key)
     return tf.cast(eligible & (coins >= probability), tf.int32)
 
@@ -88,11 +86,11 @@ class SamplingFlags(keras.layers.Layer):
     def call(
         self, tokens: tf.Tensor, flags: tf.Tensor | None = None, training: bool = False
     ) -> tf.Tensor:
-        eligible = _eligible(tokens, self.padding_id)
+        eligible = eligible_positions(tokens, self.padding_id)
         if flags is not None:
             flags = tf.cast(eligible & tf.cast(flags, tf.bool), tf.int32)
         elif training:
-            flags = _toss(eligible, self.teacher_forcing_probability.value, self._step_key())
+            flags = toss(eligible, self.teacher_forcing_probability.value, self._step_key())
         else:
             return tf.zeros_like(tokens, tf.int32)
         if training:
@@ -115,69 +113,3 @@ class SamplingFlags(keras.layers.Layer):
 def _replica() -> tf.Tensor | int:
     context = tf.distribute.get_replica_context()
     return context.replica_id_in_sync_group if context else 0
-
-
-def append_flags(
-    dataset: tf.data.Dataset,
-    schedule: Callable[[float], float],
-    *,
-    key: str = "decoder_input",
-    seed: int = 0,
-    padding_id: int | None = 0,
-) -> tf.data.Dataset:
-    """Adds flags to each batch of a dataset, as PaddlePaddle's reader does.
-
-    The schedule's count goes on from one pass over the dataset to the next.
-
-    Args:
-        dataset: Batches `x`, `(x, y)` or `(x, y, weights)`. A dict `x` gains `"flags"`. A tuple
-            `x` ends with the decoder's tokens, and gains the flags after them. A lone tensor
-            of tokens becomes `(tokens, flags)`.
-        schedule: A schedule over batches or tokens. A plain function is given tokens.
-        key: Where a dict holds the decoder's tokens, `[batch, time]`.
-        seed: Fixes the draws.
-        padding_id: The id that pads the tokens, or None.
-    """
-    if not callable(schedule) or isinstance(schedule, type):
-        raise InputError(
-            "`schedule` must be a callable, such as schedules.Constant(0.75). "
-            f"Received: {schedule!r}"
-        )
-    check_number("seed", seed, 0, 2**31 - 1, whole=True)
-    unit = getattr(schedule, "unit", "tokens")
-    check_choice("unit", unit, schedules.UNITS)
-    if unit == "run":
-        raise InputError(
-            "A dataset does not know how long the run is. Give the schedule a `length`, or use "
-            "the ScheduledSampling callback in place of `append_flags`."
-        )
-    seen = {"batches": 0, "tokens": 0}
-
-    def advance(num_tokens: np.ndarray) -> tuple[np.float32, np.int64]:
-        now = np.float32(schedules.probability_at(schedule, seen[unit])), np.int64(seen["batches"])
-        seen["batches"] += 1
-        seen["tokens"] += int(num_tokens)
-        return now
-
-    def draw(tokens: tf.Tensor) -> tf.Tensor:
-        if tokens.shape.rank != 2:
-            raise InputError(
-                f"`append_flags` takes batches of tokens, [batch, time]. Received: {tokens.shape}"
-            )
-        eligible = _eligible(tokens, padding_id)
-        now = tf.numpy_function(advance, [tf.math.count_nonzero(eligible)], (tf.float32, tf.int64))
-        probability, batch = (tf.reshape(x, []) for x in now)
-        flags = _toss(eligible, probability, randomness.fold(seed, batch))
-        return tf.ensure_shape(flags, tokens.shape)
-
-    def extend(x: Any, *rest: Any) -> Any:
-        if isinstance(x, dict):
-            if key not in x:
-                raise InputError(f"`key` must be one of {', '.join(x)}. Received: {key!r}")
-            x = {**x, "flags": draw(x[key])}
-        else:
-            x = x if isinstance(x, tuple) else (x,)
-            x = (*x, draw(x[-1]))
-        return (x, *rest) if rest else x
-
-    return dataset.map(tf.autograph.experimental.do_not_convert(extend))

@@ -38,9 +38,11 @@ class Pairs:
 
     source: Path | None = _option("Data", "Source sentences, one on each line.")
     target: Path | None = _option("Data", "Their translations, line for line.")
-    pairs: Path | None = _option("Data", "Or one table: TSV, CSV or JSON Lines.")
-    source_column: str | None = _option("Data", "A column's name, or its number from 1.")
-    target_column: str | None = _option("Data", "Likewise.")
+    pairs: Path | None = _option("Data", "Or one table: TSV, CSV, JSON or JSON Lines.")
+    source_column: list[str] | None = _option(
+        "Data", "A column's name, or its number from 1. Several, such as 1,3, are joined."
+    )
+    target_column: str | None = _option("Data", "A column's name, or its number from 1.")
     header: bool | None = _option("Data", "Whether row one is a header. By default, recognised.")
     encoding: str = _option("Data", "The files' text encoding.", "utf-8")
 
@@ -55,7 +57,7 @@ class Pairs:
         if pairs and not (source or target):
             return Corpus.from_table(
                 pairs,
-                source_column=self.source_column,
+                source_column=self.source_column or None,
                 target_column=self.target_column,
                 header=self.header,
                 encoding=self.encoding,

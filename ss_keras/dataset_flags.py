@@ -1,0 +1,77 @@
+"""Flags that a dataset draws, in place of a layer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from ss_keras import randomness, schedules
+from ss_keras.errors import InputError, check_choice, check_number
+from ss_keras.sampling import eligible_positions, toss
+
+
+def append_flags(
+    dataset: tf.data.Dataset,
+    schedule: Callable[[float], float],
+    *,
+    key: str = "decoder_input",
+    seed: int = 0,
+    padding_id: int | None = 0,
+) -> tf.data.Dataset:
+    """Adds flags to each batch of a dataset, as PaddlePaddle's reader does.
+
+    The schedule's count goes on from one pass over the dataset to the next.
+
+    Args:
+        dataset: Batches `x`, `(x, y)` or `(x, y, weights)`. A dict `x` gains `"flags"`. A tuple
+            `x` ends with the decoder's tokens, and gains the flags after them. A lone tensor
+            of tokens becomes `(tokens, flags)`.
+        schedule: A schedule over batches or tokens. A plain function is given tokens.
+        key: Where a dict holds the decoder's tokens, `[batch, time]`.
+        seed: Fixes the draws.
+        padding_id: The id that pads the tokens, or None.
+    """
+    if not callable(schedule) or isinstance(schedule, type):
+        raise InputError(
+            "`schedule` must be a callable, such as schedules.Constant(0.75). "
+            f"Received: {schedule!r}"
+        )
+    check_number("seed", seed, 0, 2**31 - 1, whole=True)
+    unit = getattr(schedule, "unit", "tokens")
+    check_choice("unit", unit, schedules.UNITS)
+    if unit == "run":
+        raise InputError(
+            "A dataset does not know how long the run is. Give the schedule a `length`, or use "
+            "the ScheduledSampling callback in place of `append_flags`."
+        )
+    seen = {"batches": 0, "tokens": 0}
+
+    def advance(num_tokens: np.ndarray) -> tuple[np.float32, np.int64]:
+        now = np.float32(schedules.probability_at(schedule, seen[unit])), np.int64(seen["batches"])
+        seen["batches"] += 1
+        seen["tokens"] += int(num_tokens)
+        return now
+
+    def draw(tokens: tf.Tensor) -> tf.Tensor:
+        if tokens.shape.rank != 2:
+            raise InputError(
+                f"`append_flags` takes batches of tokens, [batch, time]. Received: {tokens.shape}"
+            )
+        eligible = eligible_positions(tokens, padding_id)
+        now = tf.numpy_function(advance, [tf.math.count_nonzero(eligible)], (tf.float32, tf.int64))
+        probability, batch = (tf.reshape(x, []) for x in now)
+        flags = toss(eligible, probability, randomness.fold(seed, batch))
+        return tf.ensure_shape(flags, tokens.shape)
+
+    def extend(x: Any, *rest: Any) -> Any:
+        if isinstance(x, dict):
+            if key not in x:
+                raise InputError(f"`key` must be one of {', '.join(x)}. Received: {key!r}")
+            x = {**x, "flags": draw(x[key])}
+        else:
+            x = x if isinstance(x, tuple) else (x,)
+            x = (*x, draw(x[-1]))
+        return (x, *rest) if rest else x
+
+    return dataset.map(tf.autograph.experimental.do_not_convert(extend))
