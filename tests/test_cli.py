@@ -8,8 +8,9 @@ import pytest
 from toy import command, toy_corpus, toy_files
 
 from ss_keras import run_folder
-from ss_keras.options import as_flags, overlay, read_toml
+from ss_keras.options import as_flags, overlay
 from ss_keras.settings import Settings
+from ss_keras.settings_file import read_toml
 
 SS_KERAS = [sys.executable, "-m", "ss_keras_launcher"]
 
