@@ -95,7 +95,8 @@ class SamplingFlags(keras.layers.Layer):
             return tf.zeros_like(tokens, tf.int32)
         if training:
             seen = (tf.equal(_replica(), 0), eligible, flags)
-            self._counts.value.assign_add([tf.reduce_sum(tf.cast(x, tf.int64)) for x in seen])
+            counts = tf.stack([tf.reduce_sum(tf.cast(x, tf.int64)) for x in seen])
+            self._counts.value.assign_add(counts)
         return flags
 
     def compute_output_spec(self, tokens: Any, *args: Any, **kwargs: Any) -> keras.KerasTensor:
