@@ -86,7 +86,7 @@ def read(data: Path, task: str, split: str) -> Any:
 
     if task == "multi30k":
         return Corpus.from_files(data / task / f"{split}.de", data / task / f"{split}.en")
-    return Corpus.from_table(data / task / f"{split}.tsv")
+    return Corpus.from_table(data / task / f"{split}.tsv", source_column=1, target_column=2)
 
 
 def line_for(name: str, results: dict[str, Any]) -> dict[str, Any]:

@@ -5,11 +5,14 @@ import gc
 import gzip
 import io
 import os
+import pickle
+import random
 import tracemalloc
 import unicodedata
 import warnings
 from collections import Counter
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -46,6 +49,7 @@ def numbered(count):
         SOURCE.rstrip(),
         SOURCE + "\n \n",
         unicodedata.normalize("NFD", SOURCE),
+        SOURCE.encode("utf-16"),
     ],
 )
 def test_a_messy_file_reads_as_the_clean_one(read, source, caplog):
@@ -86,17 +90,17 @@ def test_skipped_pairs_are_counted_and_reported_once(read, caplog):
         (SOURCE.replace("\n", "\r"), TARGET, r"a\.de .*carriage return"),
         ("abc\r" * 9000, TARGET, "carriage return"),
         (b"a\n" * 9000 + b"T\xfcr\n", "b\n" * 9001, r"a\.de, line 9001: .*UTF-8.*--encoding"),
-        (SOURCE.encode("utf-16"), TARGET, r"line 1: .*--encoding"),
+        (SOURCE.encode("utf-16")[:-1], TARGET, r"line 3: .*not UTF-16"),
         ("a\nb\nc".encode("utf-16-le"), TARGET, r"line 1: .*--encoding"),
     ],
-    ids=["short", "padded", "empty", "cr", "long-cr", "latin-1", "utf-16", "utf-16-no-bom"],
+    ids=["short", "padded", "empty", "cr", "long-cr", "latin-1", "cut-utf-16", "utf-16-no-bom"],
 )
 def test_bad_files_are_refused_by_cause(read, source, target, message):
     with pytest.raises(InputError, match=message):
         read(source, target)
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32", "cp1252", "cp850", "utf_7"])
 def test_a_named_encoding(read, encoding):
     assert list(read(SOURCE.encode(encoding), TARGET.encode(encoding), encoding=encoding)) == PAIRS
 
@@ -114,7 +118,12 @@ def test_gzip_and_unreadable_paths(tmp_path):
     target = tmp_path / "target"
     target.write_text(TARGET)
     assert list(Corpus.from_files(tmp_path / "a.GZ", target)) == PAIRS
-    for name, cause in ("cut.gz", "gzip"), ("plain.gz", "gzip"), ("no", "No such"), (".", "folder"):
+    for name, cause in (
+        ("cut.gz", "ended"),
+        ("plain.gz", "gzip"),
+        ("a.*", "No such"),
+        (".", "folder"),
+    ):
         with pytest.raises(InputError, match=cause):
             Corpus.from_files(tmp_path / name, target)
 
@@ -135,6 +144,12 @@ def test_read_lines_gives_one_string_for_each_line():
     assert lines == [" a", "", "b\u2028c\rd", "é" * MAX_LINE_CHARACTERS, "", "end"]
     assert {type(line) for line in lines} == {str}
     assert not stream.closed
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_byte_order_mark_overrides_the_named_encoding(encoding):
+    stream = io.BytesIO("\ufeffTür\r\n上\n".encode(encoding))
+    assert list(read_lines(stream, "input", "cp1252")) == ["Tür", "上"]
 
 
 def test_read_lines_does_not_wait_for_more_input():
@@ -183,11 +198,15 @@ def test_data_frame():
     pandas = pytest.importorskip("pandas")
     frame = pandas.DataFrame([*PAIRS, ("x", pandas.NA)], columns=["de", "en"], index=[9, 7, 5, 3])
     assert list(Corpus.from_dataframe(frame)) == PAIRS
-    with pytest.raises(InputError, match="index or id"):
+    with pytest.raises(InputError, match=r"has 3 columns.*'Tür'.*source_column"):
         Corpus.from_dataframe(frame.reset_index())
     corpus = Corpus.from_dataframe(frame.reset_index(), source_column="DE", target_column=3)
     assert list(corpus) == PAIRS
     assert sum(corpus.skipped.values()) == 1
+    frame = pandas.DataFrame({"output": ["ran", "go"], "verb": ["run", "go"], "tag": ["PST", None]})
+    corpus = Corpus.from_dataframe(frame, source_column=["verb", np.int64(3)])
+    assert list(corpus) == [("run PST", "ran"), ("go", "go")]
+    assert list(Corpus.from_dataframe(frame[["output", "verb"]])) == [("run", "ran"), ("go", "go")]
 
 
 def test_tf_dataset():
@@ -217,9 +236,10 @@ def test_iterators_are_independent_and_outlive_the_corpus():
     assert not [warning for warning in caught if warning.category is ResourceWarning]
 
 
-def test_memory_grows_with_neither_the_corpus_nor_a_line(tmp_path):
+@pytest.mark.parametrize(("last_line", "limit"), [(0, 1_000_000), (30_000_000, 10_000_000)])
+def test_memory_grows_with_neither_the_corpus_nor_a_line(tmp_path, last_line, limit):
     path = tmp_path / "big.tsv"
-    path.write_text("".join(f"{i:0200}\tb\n" for i in range(10_000)) + "x" * 4_000_000)
+    path.write_text("".join(f"{i:0300}\tb\n" for i in range(5_000)) + "x" * last_line)
     tracemalloc.start()
     try:
         train, _ = Corpus.from_table(path).hold_out(10)
@@ -227,8 +247,8 @@ def test_memory_grows_with_neither_the_corpus_nor_a_line(tmp_path):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert len(train) == 9_990
-    assert peak < 1_000_000
+    assert len(train) == 4_990
+    assert peak < limit
 
 
 def test_the_fingerprint_sees_order_and_boundaries():
@@ -256,7 +276,7 @@ def test_hold_out_keeps_the_rows_of_a_source_together():
     assert list(valid) == list(corpus.hold_out(100)[1]) != list(corpus.hold_out(100, seed=1)[1])
 
 
-@pytest.mark.parametrize("count", [0, 2, 3])
+@pytest.mark.parametrize("count", [0, 0.5, 2, 3])
 def test_hold_out_leaves_no_part_empty(count):
     with pytest.raises(InputError):
         Corpus.from_lists(["a", "a", "b"], ["1", "2", "3"]).hold_out(count)
@@ -265,3 +285,51 @@ def test_hold_out_leaves_no_part_empty(count):
 def test_references():
     references = Corpus.from_lists(["b", "a", "b"], ["1", "2", "3"]).references()
     assert list(references.items()) == [("b", ["1", "3"]), ("a", ["2"])]
+
+
+def test_pickling():
+    corpus = Corpus.from_lists(["Tür", ""], ["door", "x"])
+    copied = pickle.loads(pickle.dumps(corpus))
+    assert list(copied) == PAIRS[:1]
+    assert (copied._fingerprint, copied.skipped) == (corpus._fingerprint, corpus.skipped)
+
+
+def test_numpy_integers_are_counts_and_seeds():
+    corpus, three, one = numbered(10), np.int64(3), np.int32(1)
+    assert corpus._sample(three, one) == corpus._sample(3, 1)
+    assert list(corpus.hold_out(three, one)[1]) == list(corpus.hold_out(3, 1)[1])
+
+
+def sentences(count):
+    """Sources, and targets of about twice their length."""
+    draw = random.Random(0)
+    sizes = [draw.randint(10, 80) for _ in range(count)]
+    return ["s" * n for n in sizes], ["t" * round(n * draw.uniform(1.7, 2.3)) for n in sizes]
+
+
+@pytest.mark.parametrize(
+    ("source_blanks", "target_blanks", "message"),
+    [
+        ([3], [12], r"line 3 of .*a\.de and line 12 of .*a\.en"),
+        ([390], [2], r"line 2 of .*a\.en and line 390 of .*a\.de"),
+        ([3, 4], [20, 21], r"line 4 of .*a\.de and line 20 of .*a\.en"),
+    ],
+)
+def test_lines_that_blanks_have_shifted_are_refused(read, source_blanks, target_blanks, message):
+    sides = sentences(400)
+    for side, blanks in zip(sides, (source_blanks, target_blanks), strict=True):
+        for number in blanks:
+            side.insert(number - 1, "")
+    with pytest.raises(InputError, match=message):
+        read(*map("\n".join, sides))
+    with pytest.raises(InputError, match="show a shift"):
+        Corpus.from_lists(*sides)
+
+
+@pytest.mark.parametrize("related", [True, False])
+def test_missing_translations_are_not_a_shift(related):
+    sources, targets = sentences(1000)
+    if not related:
+        targets.reverse()
+    sources[::20] = targets[9::20] = [""] * 50
+    assert len(Corpus.from_lists(sources, targets)) == 900

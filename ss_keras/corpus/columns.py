@@ -1,17 +1,16 @@
 """Telling a header from data, and choosing the source and target among a table's columns."""
 
+import logging
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from ss_keras.errors import InputError
 
-Column = int | str | None
-
-NAME_COLUMNS = (
-    "Choose the columns with --source-column and --target-column "
-    "(source_column= and target_column= in Python)."
-)
+Column = int | str | Iterable[int | str] | None
+# The source's columns and the target's, as the user gave them. Either may be empty.
+Choice = tuple[list[str], list[str]]
 
 # The words that column names are made of. Those between two commas mean the same.
 _HEADER_WORDS = """
@@ -38,18 +37,29 @@ _MEANINGS = {word: row.split()[0] for row in _HEADER_WORDS.split(",") for word i
 _NAME = re.compile(r"[\w ()\[\]/:.-]{1,40}(?<!\.)")
 _REGION = re.compile(r"(?<=\b[a-z]{2})[-_][A-Z]{2}\b")
 _WORD = re.compile(r"[A-Z]?[a-z]+(?=[A-Z])|[^\W\d_]+|\d+")
-_INDEX_NAME = re.compile(r"#|no\.?|nr\.?|index|idx|key|unnamed: 0|(.*[ _])?id")
-_IDENTIFIER = re.compile(r"[\d\W]*|[a-zA-Z_#-]*\d[0-9a-fA-F_.:-]*")
+_SOURCES = {"source", "input", "question", "original"}
+_TARGETS = {"target", "output", "answer", "translation", "summary"}
+# These could be the source too, so they are rivals to a column that has a word of `_SOURCES`.
+_CONTENTS = {"text", "sentence", "word", "instruction", "context"}
 
 
-def fold(name: str) -> str:
-    """Returns the form in which column names are compared."""
-    return unicodedata.normalize("NFC", name).strip().casefold()
+def as_choice(source: Column, target: Column) -> Choice:
+    def listed(column: Column) -> list[str]:
+        if isinstance(column, str) or not isinstance(column, Iterable):
+            return [] if column is None else [str(column)]
+        return [str(item) for item in column]
+
+    return listed(source), listed(target)
 
 
-def is_name(column: Column) -> bool:
-    """Whether a column is given by its name, and not by its number."""
-    return isinstance(column, str) and not column.strip().isdecimal()
+def has_names(choice: Choice, cells: Iterable[str] = ()) -> bool:
+    """Whether the cells hold every name in a choice. With no cells: whether it is all numbers."""
+    folded = set(map(_fold, cells))
+    return all(
+        _fold(item) in folded
+        or all(part.strip().isdecimal() or _fold(part) in folded for part in item.split(","))
+        for item in choice[0] + choice[1]
+    )
 
 
 def is_header(cells: Sequence[str]) -> bool:
@@ -57,92 +67,101 @@ def is_header(cells: Sequence[str]) -> bool:
     return len({_meaning(cell) for cell in cells} - {()}) >= 2
 
 
-def find_role(names: Sequence[str], role: str) -> int | None:
-    """Returns the place of the column that is called "source" or "target", or a short form."""
-    return next((i for i, name in enumerate(names) if _meaning(name) == (role,)), None)
+def join(cells: Iterable[str]) -> str:
+    """Makes one source of its columns' cells."""
+    return " ".join(filter(None, map(str.strip, cells)))
 
 
 def choose_columns(
-    source_column: Column,
-    target_column: Column,
-    names: Sequence[str],
-    rows: Sequence[Sequence[str]],
-    width: int,
-    table: str,
-) -> tuple[int, int]:
-    """Returns the places, from 0, of the source and the target.
+    choice: Choice, names: Sequence[str], row: Sequence[Any], table: str, blank: Sequence[int] = ()
+) -> tuple[list[int], int]:
+    """Returns the places, from 0, of the source's columns and of the target's.
 
-    `names` is the header, or empty. `rows` are the first rows of data, by which a default that is
-    probably wrong is refused.
+    `names` is the header, or empty, and `row` the first below it. Columns in `blank` hold nothing.
     """
-    source = _locate(source_column, "source", names, width, table)
-    target = _locate(target_column, "target", names, width, table)
+    width = len(names or row)
+    sources, targets = (
+        [place for item in items for place in _locate(item, names, width, table)]
+        for items in choice
+    )
+    free = [place for place in range(width) if place not in (*sources, *targets, *blank)]
     if width < 2:
         raise InputError(f"{table} needs two columns, a source and a target, but has {width}.")
-    if source is None and target is not None and find_role(names, "source") != target:
-        source = find_role(names, "source")
-    elif target is None and source is not None and find_role(names, "target") != source:
-        target = find_role(names, "target")
-    if source is None:
-        source = 1 if target == 0 else 0
-    if target is None:
-        target = 0 if source == 1 else 1
-    if source == target:
-        raise InputError(f"Column {source + 1} of {table} is given as both source and target.")
+    if len(free) == 2 and not (sources or targets):
+        first, second = (_role(names[place]) if names else 0 for place in free)
+        sources = [free.pop(first > second)]
+    if len(free) == 1 and bool(sources) != bool(targets):
+        sources, targets = sources or free, targets or free
+    called = _called({place: names[place] for place in free} if names else {})
+    sources, targets = sources or called[0], targets or called[1]
+    if not (sources and targets):
+        raise InputError(
+            f"{table} has {width} columns, and nothing says which is the source and which the "
+            f"target. It begins {' / '.join(map(_listed, filter(None, (names, row))))}. Choose by "
+            "name or number, as in --source-column 1 --target-column 2 (source_column= and "
+            "target_column= in Python). A source may be several columns: --source-column 1,3."
+        )
+    if len(targets) > 1:
+        raise InputError(f"The target is one column of {table}, but {len(targets)} are given.")
+    if targets[0] in sources:
+        raise InputError(f"Column {targets[0] + 1} of {table} is given as both source and target.")
+    if names:
+        shown = " + ".join(repr(names[place]) for place in sources), names[targets[0]]
+        logging.getLogger("ss_keras").info("%s: the source is %s and the target %r.", table, *shown)
+    return sources, targets[0]
 
-    if source_column is None and target_column is None:
-        called = find_role(names, "source"), find_role(names, "target")
-        if None not in called and called != (source, target):
-            raise InputError(
-                f"The first two columns of {table} are not the ones that its header calls source "
-                f"and target: it has {_listed(names)}. {NAME_COLUMNS}"
-            )
-    for role, column, place in ("source", source_column, source), ("target", target_column, target):
-        if column is None and width > 2 and _is_index(place, names, rows):
-            raise InputError(
-                f"Column {place + 1} of {table} would be the {role}, but it is blank or looks like "
-                f"an index or id column. {NAME_COLUMNS}"
-            )
-    return source, target
+
+def _role(name: str) -> int:
+    """Returns -1 for a name of the source, 1 for one of the target, and otherwise 0."""
+    words = set(_meaning(name))
+    return 0 if words & {"language", "id"} else bool(words & _TARGETS) - bool(words & _SOURCES)
+
+
+def _called(names: dict[int, str]) -> list[list[int]]:
+    """Returns the place of the source, and of the target, each if one name alone can mean it."""
+    sources, targets = ([i for i in names if _role(names[i]) == role] for role in (-1, 1))
+    plain = [[i for i in names if _meaning(names[i]) == (word,)] for word in ("source", "target")]
+    if len(plain[0]) == len(plain[1]) == 1 and 1 in (len(sources), len(targets)):
+        return plain
+    found = []
+    for places, words in (sources, _SOURCES | _CONTENTS), (targets, _TARGETS):
+        rivals = [i for i in names if words & set(_words(names[i])) and i not in sources + targets]
+        found.append(places if len(places) == 1 and not rivals else [])
+    return found
+
+
+def _words(name: str) -> list[str]:
+    found = _WORD.findall(_REGION.sub("", unicodedata.normalize("NFC", name)))
+    return [_MEANINGS.get(word, word) for word in map(str.casefold, found)]
 
 
 def _meaning(cell: str) -> tuple[str, ...]:
     """Returns what the words of a column name mean, or nothing if the cell is not one."""
-    name = unicodedata.normalize("NFC", cell).strip()
-    if not _NAME.fullmatch(name):
-        return ()
-    words = [word.casefold() for word in _WORD.findall(_REGION.sub("", name))]
+    words = _words(cell) if _NAME.fullmatch(unicodedata.normalize("NFC", cell).strip()) else []
     known = [word in _MEANINGS for word in words if not word.isdecimal()]
-    return tuple(_MEANINGS.get(word, word) for word in words) if known and all(known) else ()
+    return tuple(words) if known and all(known) else ()
 
 
-def _locate(column: Column, role: str, names: Sequence[str], width: int, table: str) -> int | None:
-    if column is None:
-        return None
-    option = f"--{role}-column ({role}_column= in Python)"
-    if not is_name(column):
-        if not (str(column).strip().isdecimal() and 1 <= int(column) <= width):
-            raise InputError(
-                f"{option} takes a name, or a number from 1 to {width} for {table}; got {column!r}."
-            )
-        return int(column) - 1
-    places = [i for i, name in enumerate(names) if name == column]
-    places = places or [i for i, name in enumerate(names) if fold(name) == fold(str(column))]
+def _locate(column: str, names: Sequence[str], width: int, table: str) -> list[int]:
+    if column.strip().isdecimal():
+        places = [int(column) - 1] if 1 <= int(column) <= width else []
+    else:
+        places = [i for i, name in enumerate(names) if name == column]
+        places = places or [i for i, name in enumerate(names) if _fold(name) == _fold(column)]
+    if not places and "," in column:
+        return [i for part in column.split(",") for i in _locate(part, names, width, table)]
     if len(places) != 1:
         raise InputError(
             f"{table} has {len(places) or 'no'} columns named {column!r}: it has "
-            f"{_listed(names) or 'no header'}. {option} takes a name or a number from 1."
+            f"{_listed(names) or 'no header'}. --source-column and --target-column (source_column= "
+            f"and target_column= in Python) take a name, or a number from 1 to {width}."
         )
-    return places[0]
+    return places
 
 
-def _is_index(place: int, names: Sequence[str], rows: Sequence[Sequence[str]]) -> bool:
-    if place == 0 and names and _INDEX_NAME.fullmatch(fold(names[0])):
-        return True
-    cells = [row[place].strip() for row in rows if len(row) > place]
-    # The first cell may be a header that was not recognised.
-    return bool(cells) and all(map(_IDENTIFIER.fullmatch, cells[1:] if len(cells) > 2 else cells))
+def _fold(name: str) -> str:
+    return unicodedata.normalize("NFC", name).strip().casefold()
 
 
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(repr(name[:40]) for name in names[:12])
+def _listed(cells: Sequence[Any]) -> str:
+    return ", ".join(repr(str(cell)[:40]) for cell in cells[:12])

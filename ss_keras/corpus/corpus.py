@@ -8,11 +8,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 from unicodedata import normalize
 
-from ss_keras.corpus import lines, memory, tables
-from ss_keras.corpus.columns import Column
-from ss_keras.corpus.lines import BLANK_ROW, BLANK_SIDE, MAX_LINE_CHARACTERS, TOO_LONG, Entry, Path
+from ss_keras.corpus import memory, tables
+from ss_keras.corpus.aligned import read_aligned, refuse_shift
+from ss_keras.corpus.columns import Column, as_choice
+from ss_keras.corpus.lines import BLANK_ROW, MAX_LINE_CHARACTERS, TOO_LONG, Entry, Path
 from ss_keras.corpus.spool import Spool
-from ss_keras.errors import InputError
+from ss_keras.errors import InputError, check_number
 
 
 class Corpus:
@@ -37,8 +38,9 @@ class Corpus:
 
     @classmethod
     def from_files(cls, source: Path, target: Path, *, encoding: str = "utf-8") -> "Corpus":
-        """Reads two files, plain or `.gz`, whose lines translate each other one for one."""
-        return cls._read(lines.read_aligned(source, target, encoding), f"{source} and {target}")
+        """Reads two files, plain or compressed, whose lines translate each other one for one."""
+        entries = refuse_shift(read_aligned(source, target, encoding), source, target)
+        return cls._read(entries, f"{source} and {target}")
 
     @classmethod
     def from_table(
@@ -50,30 +52,33 @@ class Corpus:
         header: bool | None = None,
         encoding: str = "utf-8",
     ) -> "Corpus":
-        """Reads a table, plain or `.gz`.
+        """Reads a table, plain or compressed.
 
         Args:
-            path: A `.csv` or `.jsonl` file. Any other is tab-separated, with no quoting.
-            source_column: A name in any letter case, or a number from 1. By default, the first.
-            target_column: Likewise. By default, the second.
+            path: A `.csv`, `.json` or `.jsonl` file. Any other is tab-separated.
+            source_column: A name in any letter case, or a number from 1. Several, as `[1, 3]` or
+                `"lemma,tags"`, are joined by a space. With more than two columns it is needed,
+                unless names such as `source` and `target` give the roles.
+            target_column: Likewise, but one column.
             header: Whether the table has a header. By default it has one if a column is chosen by
                 name, or if its first row holds usual column names, such as `source` or `German`.
-            encoding: The file's text encoding.
+            encoding: The file's text encoding, unless it has a byte-order mark.
         """
-        entries = tables.read_table(path, (source_column, target_column), header, encoding)
+        entries = tables.read_table(path, as_choice(source_column, target_column), header, encoding)
         return cls._read(entries, str(path))
 
     @classmethod
     def from_lists(cls, sources: Iterable[str], targets: Iterable[str]) -> "Corpus":
         """Reads two lists, or other iterables, of strings."""
-        return cls._read(memory.read_lists(sources, targets), "the lists", "row")
+        entries = refuse_shift(memory.read_lists(sources, targets), "sources", "targets")
+        return cls._read(entries, "the lists", "row")
 
     @classmethod
     def from_dataframe(
         cls, frame: Any, *, source_column: Column = None, target_column: Column = None
     ) -> "Corpus":
         """Reads a pandas data frame. Columns are chosen as in `from_table`: numbers are from 1."""
-        entries = memory.read_dataframe(frame, source_column, target_column)
+        entries = memory.read_dataframe(frame, as_choice(source_column, target_column))
         return cls._read(entries, "the data frame", "row")
 
     @classmethod
@@ -121,11 +126,10 @@ class Corpus:
 
     def _sample(self, count: int, seed: int = 0) -> list[tuple[str, str]]:
         """Draws `count` pairs uniformly, or all if there are no more, in the corpus's order."""
-        if count < 0:
-            raise InputError(f"`count` must be 0 or more, got {count}.")
+        check_number("count", count, 0, whole=True)
         if count >= len(self):
             return list(self)
-        chosen = set(random.Random(seed).sample(range(len(self)), count))
+        chosen = set(random.Random(int(seed)).sample(range(len(self)), count))
         return [pair for place, pair in enumerate(self) if place in chosen]
 
     def hold_out(self, count: int, seed: int = 0) -> tuple["Corpus", "Corpus"]:
@@ -133,8 +137,7 @@ class Corpus:
 
         Each distinct source is as likely to be chosen as any other, and none is in both parts.
         """
-        if count < 1:
-            raise InputError(f"`count` must be 1 or more, got {count}.")
+        check_number("count", count, 1, whole=True)
         # Keep the sources with the highest hashes, and one more to show that some are left over.
         salt = f"{seed}:"
         heap: list[tuple[bytes, str]] = []
@@ -184,7 +187,7 @@ class _Cleaner:
             else:
                 source, target = pair[0].strip(), pair[1].strip()
                 if not (source and target):
-                    reason = BLANK_SIDE if source or target else BLANK_ROW
+                    reason = "one side is blank" if source or target else BLANK_ROW
                 elif len(source) > MAX_LINE_CHARACTERS or len(target) > MAX_LINE_CHARACTERS:
                     reason = TOO_LONG
                 else:

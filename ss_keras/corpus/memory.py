@@ -6,9 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Set
 from itertools import zip_longest
 from typing import Any
 
-from ss_keras.corpus.columns import Column, choose_columns
+from ss_keras.corpus.columns import Choice, choose_columns, join
 from ss_keras.corpus.lines import Entry
-from ss_keras.corpus.rows import HEAD_ROWS
 from ss_keras.errors import InputError
 
 MISSING = "a value is missing (None or NaN)"
@@ -36,18 +35,17 @@ def read_lists(sources: Iterable[Any], targets: Iterable[Any]) -> Iterator[Entry
         )
 
 
-def read_dataframe(frame: Any, source_column: Column, target_column: Column) -> Iterator[Entry]:
-    """Reads two columns of a pandas data frame."""
+def read_dataframe(frame: Any, choice: Choice) -> Iterator[Entry]:
+    """Reads the chosen columns of a pandas data frame."""
     if not (hasattr(frame, "columns") and hasattr(frame, "iloc")):
         raise InputError(f"`frame` takes a pandas DataFrame, got a {type(frame).__name__}.")
     names = [str(name) for name in frame.columns]
-    head = [list(map(str, row)) for row in frame.iloc[:HEAD_ROWS].to_numpy()]
-    places = choose_columns(source_column, target_column, names, head, len(names), "the data frame")
-    sources, targets = (
-        (None if missing else value for value, missing in zip(column, column.isna(), strict=True))
-        for column in (frame.iloc[:, place] for place in places)
-    )
-    return read_lists(sources, targets)
+    first = frame.iloc[:1].to_numpy().ravel().tolist()
+    sources, target = choose_columns(choice, names, first, "the data frame")
+    columns = [frame.iloc[:, i].to_numpy(object, na_value=None) for i in (*sources, target)]
+    for number, (*cells, value) in enumerate(zip(*columns, strict=True), 1):
+        parts = [_text(cell, number, "source") or "" for cell in cells if cell is not None]
+        yield _entry(number, join(parts) if parts else None, value)
 
 
 def read_dataset(dataset: Any) -> Iterator[Entry]:

@@ -1,21 +1,20 @@
-"""Lines to rows of cells, for each format of table."""
+"""Lines to rows of cells, for TSV and CSV."""
 
 import csv
-import json
-import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
-from typing import Any
 
 from ss_keras.corpus.columns import is_header
-from ss_keras.corpus.lines import LongLine
+from ss_keras.corpus.spool import Spool
 from ss_keras.errors import InputError
 
 # The number of a row's first line, with its cells, or None if it is over the limit.
 Row = tuple[int, list[str] | None]
 
+MAX_ROW_CHARACTERS = 1_000_000
+"""The longest row of a table, with its unused columns and its escapes."""
 HEAD_ROWS = 200
 """How many rows decide the separator and the number of columns."""
 TITLE_ROWS = 10
@@ -23,26 +22,20 @@ TITLE_ROWS = 10
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs"}
 _SEPARATOR_LINE = re.compile(r'"?sep=([^"])"?[,;\s]*', re.IGNORECASE)
-_QUOTED_CELL = re.compile(r'"(?:[^"]|"")*"')
-# Stands for a lone carriage return, at which the csv module would end a row. Decoded text never
-# holds a surrogate.
+_QUOTED_CELL = re.compile(r'(?<![^\t])"(?:[^"]++|"")*+"(?![^\t\r])')
+# Stands for a lone carriage return, at which the csv module would end a row.
 _CARRIAGE_RETURN = "\ud800"
 
 
 def split_tsv(lines: Iterable[str], name: str) -> Iterator[Row]:
-    """Splits at every tab. Quotation marks are text; those that look like quoting get a warning."""
-    warned = False
+    """Splits at tabs. The whole file decides whether its quotation marks are quoting or text."""
+    spool = Spool(("" if line.lower() == "sep=\t" else line, "") for line in lines)
+    lines = (line for line, _ in spool)
+    if any('"' in line for line, _ in spool) and _is_quoted((line for line, _ in spool), name):
+        yield from _split_quoted(lines, "\t", name)
+        return
     for number, line in enumerate(lines, 1):
-        if '"' in line and not warned and _looks_quoted(line, number):
-            warned = True
-            logging.getLogger("ss_keras").warning(
-                "%s, line %d looks quoted by a spreadsheet, but TSV has no quoting, so the "
-                "quotation marks are kept as text. Name the file .csv to have them removed.",
-                name,
-                number,
-            )
-        if number > 1 or line.lower() != "sep=\t":
-            yield number, None if type(line) is LongLine else line.split("\t")
+        yield number, None if len(line) > MAX_ROW_CHARACTERS else line.split("\t")
 
 
 def split_csv(lines: Iterator[str], name: str) -> Iterator[Row]:
@@ -51,38 +44,38 @@ def split_csv(lines: Iterator[str], name: str) -> Iterator[Row]:
     if head and (declared := _SEPARATOR_LINE.fullmatch(head[0])):
         separator, head[0] = declared[1], ""
     else:
-        separator = _choose_separator(head, name)
-    yield from _parse_csv(chain(head, lines), separator, name)
+        separator = _choose_separator([line for line in head if line.strip()], name)
+    is_tight = any(re.search(re.escape(separator) + r"\S", line) for line in head)
+    yield from _split_quoted(chain(head, lines), separator, name, is_tight)
 
 
-def parse_json_lines(lines: Iterable[str], name: str) -> Iterator[tuple[int, Any]]:
-    """Yields each line's object or array, empty for a blank line and None for a long one."""
-    decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None).decode
-    for number, line in enumerate(lines, 1):
-        if type(line) is LongLine:
-            yield number, None
-            continue
-        try:
-            record = decode(line) if line.strip() else []
-        except (ValueError, RecursionError):
-            record = None
-        if not isinstance(record, dict | list):
-            raise InputError(
-                f"{name}, line {number}: {line[:40]!r} is not a whole JSON object or array. "
-                'JSON Lines has one on each line, such as {"source": "Hund", "target": "dog"}.'
-            )
-        yield number, record
-
-
-def _looks_quoted(line: str, number: int) -> bool:
-    """Whether a cell is quoted for a quote, comma or line break in it, or all of row one is."""
-    cells = line.split("\t")
-    quoted = [cell for cell in cells if _QUOTED_CELL.fullmatch(cell)]
-    return (
-        any('""' in cell[1:-1] or "," in cell for cell in quoted)
-        or bool(_QUOTED_CELL.fullmatch(cells[-1] + '"'))
-        or (number == 1 and quoted == cells)
-    )
+def _is_quoted(lines: Iterable[str], name: str) -> bool:
+    """Whether a TSV file has quoted cells where a program would write them, and no other quotes."""
+    rows = width = all_quoted = as_text = first_as_text = 0
+    quoted_for: Counter[str] = Counter()
+    unquoted: set[str] = set()
+    for number, text, cells in _parse(lines, "\t"):
+        bare = _QUOTED_CELL.sub("", text) if '"' in text else text
+        unquoted.update(mark for mark in ",;" if mark in bare)  # Excel quotes for one of these.
+        rows += bool(text.strip())
+        if "\n" not in text:
+            width = max(width, len(cells or ()))
+        is_stray = "\n" in text and (
+            not cells or 1 < width < len(cells) or _joins_rows(cells, "\t")
+        )
+        if is_stray or '"' in bare:
+            as_text, first_as_text = as_text + 1, first_as_text or number
+        elif cells and bare != text:
+            quoted_for.update(set('"\t\n,;') & set("".join(cells)))
+            all_quoted += not any(map(str.isalpha, bare))
+    needed = [count for mark, count in quoted_for.items() if mark not in unquoted]
+    as_quoting = max([*needed, all_quoted if 2 * all_quoted > rows else 0])
+    if 0 < as_text <= as_quoting:
+        raise InputError(
+            f"{name}, line {first_as_text}: a quotation mark is text here, but other rows use it "
+            "to quote cells. Quote this cell too, writing its own marks twice, or use JSON Lines."
+        )
+    return as_quoting > as_text
 
 
 def _choose_separator(head: list[str], name: str) -> str:
@@ -90,7 +83,7 @@ def _choose_separator(head: list[str], name: str) -> str:
     best, second, _ = sorted(fits, key=fits.__getitem__, reverse=True)
     # Commas are common in prose, so they must not win merely by a ragged row.
     has_rival = best == "," and not fits[best][0] and fits[second][1]
-    has_rival = has_rival and all(second in line for line in head if line.strip())
+    has_rival = has_rival and all(second in line for line in head)
     if has_rival or (fits[best] == fits[second] and fits[best][1]):
         raise InputError(
             f"{name} splits as well at {_SEPARATORS[best]} as at {_SEPARATORS[second]}. "
@@ -101,51 +94,59 @@ def _choose_separator(head: list[str], name: str) -> str:
 
 def _fit(head: list[str], separator: str) -> tuple[bool, int]:
     """Whether a separator gives a header, and how many rows it gives of one width above 1."""
-    rows: list[list[str]] = []
-    lines = (line.replace("\r", " ") for line in head if line.strip())
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-    for _ in head:
-        try:
-            rows.append(next(reader, []))
-        except csv.Error:
-            continue  # The row counts against this separator.
-    widths = Counter(len(row) for row in rows if len(row) > 1)
-    agreeing = max(widths.values(), default=0)
-    has_header = any(map(is_header, rows[:TITLE_ROWS]))
-    return has_header and 2 * agreeing >= sum(map(bool, rows)), agreeing
+    rows = [cells for _, _, cells in _parse(head, separator) if cells]
+    agreeing = max(Counter(len(row) for row in rows if len(row) > 1).values(), default=0)
+    return any(map(is_header, rows[:TITLE_ROWS])) and 2 * agreeing >= len(rows), agreeing
 
 
-def _parse_csv(lines: Iterable[str], separator: str, name: str) -> Iterator[Row]:
-    too_long = has_return = False
+def _split_quoted(
+    lines: Iterable[str], separator: str, name: str, is_tight: bool = False
+) -> Iterator[Row]:
+    has_line_breaks = False  # Once a cell plainly holds one, later cells are believed.
+    for number, text, cells in _parse(lines, separator):
+        if cells is None or len(text) > MAX_ROW_CHARACTERS:
+            raise InputError(
+                f"{name}, line {number}: a quoted cell is not closed or has text after its closing "
+                f"quote, or the row is over {MAX_ROW_CHARACTERS:,} characters. A quotation mark "
+                'inside a quoted cell is written twice: "".'
+            )
+        if "\n" in text and not has_line_breaks and _joins_rows(cells, separator, is_tight):
+            raise InputError(
+                f"{name}, line {number}: a quotation mark joins it to the lines below, which look "
+                "like rows of their own. Remove it or quote its cell. If one cell does hold those "
+                "lines, save the table as JSON Lines."
+            )
+        has_line_breaks |= "\n" in text
+        yield number, cells
+
+
+def _joins_rows(cells: list[str], separator: str, is_tight: bool = False) -> bool:
+    """Whether the lines of one row would each be a row. In a tight file, `, ` is only prose."""
+    text = separator.join(cell if "\n" in cell else "x" * bool(cell) for cell in cells)
+    boundary = re.escape(separator) + (r"(?=\S)" if is_tight else r"(?!\s*$)")
+    counts = [len(re.findall(boundary, line)) for line in text.split("\n") if line.strip()]
+    usual, count = Counter(counts or [0]).most_common(1)[0]
+    is_wide = usual >= max(1, sum(map(bool, cells)) - 1)
+    return is_wide and count > max(1, 0.7 * len(counts)) and '"' not in text
+
+
+def _parse(lines: Iterable[str], separator: str) -> Iterator[tuple[int, str, list[str] | None]]:
+    """Yields each row's first line number, its text, and its cells unless its quoting is broken."""
+    taken: list[str] = []
 
     def feed() -> Iterator[str]:
-        nonlocal too_long, has_return
         for line in lines:
-            if type(line) is LongLine:
-                too_long = True
-                line = '"' * (line.quotes % 2)
-            elif "\r" in line:
-                has_return = True
-                line = line.rstrip("\r").replace("\r", _CARRIAGE_RETURN)
-            yield line + "\n"
+            taken.append(line)
+            yield line.rstrip("\r").replace("\r", _CARRIAGE_RETURN) + "\n"
 
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     reader = csv.reader(feed(), delimiter=separator, skipinitialspace=True, strict=True)
-    number, warned = 1, False
-    try:
-        for cells in reader:
-            if reader.line_num > number and not warned:
-                warned = True
-                logging.getLogger("ss_keras").warning(
-                    f"{name}, lines {number} to {reader.line_num} are read as one row, because a "
-                    "quoted cell spans them. If they are several, look for a stray quotation mark."
-                )
-            if has_return:
-                cells = [cell.replace(_CARRIAGE_RETURN, "\r") for cell in cells]
-            yield number, None if too_long else cells
-            number = reader.line_num + 1
-            too_long = has_return = False
-    except csv.Error as error:
-        raise InputError(
-            f"{name}, line {number}: a quoted cell is not closed, or has text after its closing "
-            f'quote ({error}). In CSV, a quotation mark inside a quoted cell is written twice: "".'
-        ) from None
+    while True:
+        taken.clear()
+        try:
+            cells = [cell.replace(_CARRIAGE_RETURN, "\r") for cell in next(reader)]
+        except csv.Error:
+            cells = None
+        except StopIteration:
+            return
+        yield reader.line_num - len(taken) + 1, "\n".join(taken), cells

@@ -34,6 +34,9 @@ class Spool:
         self._size = self._file.tell()
         self.digest = digest.hexdigest()
 
+    def __reduce__(self) -> tuple[type, tuple[list[tuple[str, str]]]]:
+        return Spool, (list(self),)
+
     def __iter__(self) -> Iterator[tuple[str, str]]:
         offset = 0
         while offset < self._size:

@@ -1,49 +1,47 @@
-"""Rows to pairs: the title, header and columns of a TSV, CSV or JSON Lines file."""
+"""Rows to pairs: the title, header and columns of a TSV, CSV or JSON file."""
 
-import logging
-import os
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
-from ss_keras.corpus.columns import Column, choose_columns, find_role, fold, is_header, is_name
-from ss_keras.corpus.lines import BLANK_ROW, TOO_LONG, Entry, Path, read_file
-from ss_keras.corpus.rows import HEAD_ROWS, TITLE_ROWS, Row, parse_json_lines, split_csv, split_tsv
+from ss_keras.corpus.columns import Choice, choose_columns, has_names, is_header, join
+from ss_keras.corpus.lines import BLANK_ROW, Entry, Path, extension, read_text, split_lines
+from ss_keras.corpus.records import LAYOUT, parse_json
+from ss_keras.corpus.rows import (
+    HEAD_ROWS,
+    MAX_ROW_CHARACTERS,
+    TITLE_ROWS,
+    Row,
+    split_csv,
+    split_tsv,
+)
 from ss_keras.errors import InputError
 
-ABOVE_HEADER = "above the header"
-REPEATED_HEADER = "a repeat of the header"
-SHORT_ROW = "too few cells"
-
-Columns = tuple[Column, Column]
-
-_LOGGER = logging.getLogger("ss_keras")
-_FORMATS = (
-    "A file named .csv is split at commas, semicolons or tabs, one named .jsonl is read as "
-    "JSON Lines, and any other is split at tabs."
-)
+_LONG_ROW = f"over {MAX_ROW_CHARACTERS:,} characters in all"
 
 
-def read_table(path: Path, columns: Columns, header: bool | None, encoding: str) -> Iterator[Entry]:
+def read_table(path: Path, choice: Choice, header: bool | None, encoding: str) -> Iterator[Entry]:
     """Reads a table in the format that its extension names."""
-    lines = read_file(path, encoding)
-    name = str(path)
-    extension = os.path.splitext(name.lower().removesuffix(".gz"))[1]
-    if extension in (".jsonl", ".ndjson", ".json"):
-        return _read_json(parse_json_lines(lines, name), columns, header, name)
-    if extension == ".csv":
-        return _read_rows(split_csv(lines, name), columns, header, name, "commas or semicolons")
-    return _read_rows(split_tsv(lines, name), columns, header, name, "tabs")
+    text, name = read_text(path, encoding), str(path)
+    start, kind = next(text, ""), extension(name)
+    if kind in ("jsonl", "ndjson", "json"):
+        return _read_json(parse_json(start, text, name), choice, header, name)
+    if start.startswith("<?xml"):
+        raise InputError(f"{name} is XML. Export its pairs as TSV or CSV.")
+    lines = split_lines(chain([start], text), name, MAX_ROW_CHARACTERS + 1)
+    return _read_rows(
+        (split_csv if kind == "csv" else split_tsv)(lines, name), choice, header, name
+    )
 
 
 def _read_rows(
-    rows: Iterator[Row], columns: Columns, header: bool | None, name: str, separators: str
+    rows: Iterator[Row], choice: Choice, header: bool | None, name: str
 ) -> Iterator[Entry]:
     head: list[Row] = []
     for number, cells in rows:
         if cells is None:
-            yield number, TOO_LONG
+            yield number, _LONG_ROW
         elif _filled(cells):
             head = [(number, cells), *islice(rows, HEAD_ROWS)]
             break
@@ -51,49 +49,51 @@ def _read_rows(
     if not filled:
         return
 
-    header_line, names = _find_header(filled[:TITLE_ROWS], columns, header, name)
+    header_line, names = _find_header(filled[:TITLE_ROWS], choice, header, name)
     data = [cells for number, cells in filled if number > header_line]
     widths = Counter(len(cells) for cells in data if len(cells) > 1)
-    if 2 * widths.total() < len(data) and (len(data) > TITLE_ROWS or not widths):
+    if 2 * widths.total() < len(data) and (len(data) > TITLE_ROWS or len(data[-1]) < 2):
         raise InputError(
-            f"{name} has no {separators} between a source and a target in "
-            f"{'most of ' if widths else ''}its first rows. {_FORMATS}"
+            f"Most of the first rows of {name} have one cell. A file named .csv is split at "
+            "commas, semicolons or tabs, .json and .jsonl are JSON, and any other is split at tabs."
         )
     width = len(names) or max(sorted(widths), key=widths.__getitem__)
-    source, target = choose_columns(*columns, names, data, width, name)
-    header_pair = (names[source], names[target]) if names else None
-    if header_pair:
-        _LOGGER.info("%s: the source is %r and the target is %r.", name, *header_pair)
+    # Spreadsheets save empty columns beside a table. They count only if they fill further down.
+    used = {i for cells in (names, *data) for i, cell in enumerate(cells[:width]) if cell.strip()}
+    blank = [i for i in range(width) if i not in used and len(used) == 2 and not all(choice)]
+    first = next((cells for cells in data if len(cells) == width), [])
+    sources, target = choose_columns(choice, names, first, name, blank)
+    header_pair = (join(names[i] for i in sources), names[target]) if names else None
 
-    last = max(source, target)
+    last = max(*sources, target)
     for number, cells in chain(head, rows):
         if cells is None:
-            yield number, TOO_LONG
+            yield number, _LONG_ROW
         elif number <= header_line:
             if number < header_line and _filled(cells):
-                yield number, ABOVE_HEADER
+                yield number, "above the header"
         elif len(cells) <= last:
-            yield number, SHORT_ROW if _filled(cells) else BLANK_ROW
-        elif len(cells) > width and _filled(cells[width:]):
+            yield number, "too few cells" if _filled(cells) else BLANK_ROW
+        elif any(map(str.strip, cells[width:] + [cells[i] for i in blank if i < len(cells)])):
             raise InputError(
-                f"{name}, line {number} has {len(cells)} cells but the table has {width} columns, "
-                "so its source and target may be shifted. Remove the extra separator (in CSV, "
-                "quote the cell that holds it), or add a header that names every column."
+                f"{name}, line {number} has {len(cells)} cells but the table has "
+                f"{width - len(blank)} columns, so its source and target may be shifted. Remove "
+                "the extra separator (in CSV, quote its cell), or name every column in a header."
             )
         else:
-            pair = cells[source], cells[target]
-            yield number, REPEATED_HEADER if pair == header_pair else pair
+            pair = join([cells[i] for i in sources]), cells[target]
+            yield number, "a repeat of the header" if pair == header_pair else pair
 
 
 def _find_header(
-    rows: list[tuple[int, list[str]]], columns: Columns, header: bool | None, name: str
+    rows: list[tuple[int, list[str]]], choice: Choice, header: bool | None, name: str
 ) -> tuple[int, list[str]]:
     """Returns the header's line and cells, or 0 and no cells."""
     if header is False:
         return 0, []
     wide = [(number, cells) for number, cells in rows if _filled(cells) > 1] or rows
-    if wanted := {fold(str(column)) for column in columns if is_name(column)}:
-        return next((row for row in rows if wanted <= set(map(fold, row[1]))), wide[0])
+    if not has_names(choice):
+        return next((row for row in rows if has_names(choice, row[1])), wide[0])
 
     for place, (number, cells) in enumerate(wide):
         if is_header(_unique_cells(cells, wide)):
@@ -116,67 +116,56 @@ def _unique_cells(cells: list[str], rows: list[tuple[int, list[str]]]) -> list[s
 
 
 def _read_json(
-    records: Iterator[tuple[int, Any]], columns: Columns, header: bool | None, name: str
+    records: Iterator[tuple[int, Any]], choice: Choice, header: bool | None, name: str
 ) -> Iterator[Entry]:
     """Reads arrays as rows, and objects by their keys."""
     for number, first in records:
         if first:
             break
         if first is None:
-            yield number, TOO_LONG
+            yield number, _LONG_ROW
     else:
         return
     head = [(number, first), *islice(records, HEAD_ROWS)]
-    records = _of_one_kind(chain(head, records), type(first), name)
+    records = ((n, _fields(record, type(first), n, name)) for n, record in chain(head, records))
     if isinstance(first, list):
         rows = ((n, row and [_text(cell, n, name) for cell in row]) for n, row in records)
-        yield from _read_rows(rows, columns, header, name, "commas")
+        yield from _read_rows(rows, choice, header, name)
         return
 
-    objects = [_fields(record) for _, record in head if isinstance(record, dict)]
-    layouts = Counter(map(tuple, objects))
+    layouts = Counter(tuple(_fields(record, dict, n, name)) for n, record in head if record)
     usual = max(layouts, key=lambda layout: (len(layout) > 1, layouts[layout], len(layout)))
     keys = list(dict.fromkeys(chain(usual, *layouts)))
-    # Keys have no order to speak of, so those called source and target come before the first two.
-    called = [find_role(keys, "source"), find_role(keys, "target")]
-    if columns == (None, None) and called[0] is not None and called[1] is not None:
-        columns = called[0] + 1, called[1] + 1
-    data = [[str(fields.get(key) or "") for key in keys] for fields in objects]
-    source, target = (keys[i] for i in choose_columns(*columns, keys, data, len(keys), name))
-    _LOGGER.info("%s: the source is %r and the target is %r.", name, source, target)
+    if layouts.total() == 1 and has_names(choice) and not (len(keys) < 10 and is_header(keys)):
+        raise InputError(f"{name} holds one object, whose keys are not column names. {LAYOUT}")
+    row = _fields(first, dict, number, name)
+    places, place = choose_columns(choice, keys, [row.get(key, "") for key in keys], name)
+    sources, target = [keys[i] for i in places], keys[place]
     for number, record in records:
+        if record and len(keys) == 2 and (more := [key for key in record if key not in keys]):
+            keys += more  # A third column, further down.
+            choose_columns(choice, keys, [], f"{name}, from line {number},")
         if not record:
-            yield number, TOO_LONG if record is None else BLANK_ROW
-            continue
-        fields = _fields(record)
-        if source in fields and target in fields:
-            yield number, (_text(fields[source], number, name), _text(fields[target], number, name))
+            yield number, _LONG_ROW if record is None else BLANK_ROW
+        elif target in record and any(key in record for key in sources):
+            source = join(_text(record.get(key), number, name) for key in sources)
+            yield number, (source, _text(record[target], number, name))
         else:
-            yield number, f"no key {target if source in fields else source!r}"
+            yield number, f"no key {sources[0] if target in record else target!r}"
 
 
-def _of_one_kind(
-    records: Iterator[tuple[int, Any]], kind: type, name: str
-) -> Iterator[tuple[int, Any]]:
-    for number, record in records:
-        if record and not isinstance(record, kind):
-            raise InputError(f"{name}, line {number}: the file mixes JSON objects and arrays.")
-        yield number, record
-
-
-def _fields(record: dict[str, Any]) -> dict[str, Any]:
+def _fields(record: Any, kind: type, number: int, name: str) -> Any:
     """Unwraps `{"translation": {"de": ..., "en": ...}}`, the layout of Hugging Face corpora."""
-    inner = record.get("translation")
+    if record and not isinstance(record, kind):
+        raise InputError(f"{name}, line {number}: the file mixes JSON objects and arrays.")
+    inner = record.get("translation") if isinstance(record, dict) else None
     return inner if isinstance(inner, dict) else record
 
 
 def _text(value: Any, number: int, name: str) -> str:
     if value is None or isinstance(value, str):
         return value or ""
-    raise InputError(
-        f"{name}, line {number}: expected text, got {str(value)[:40]}. "
-        "JSON Lines has one pair on each line."
-    )
+    raise InputError(f"{name}, line {number}: expected text, got {str(value)[:40]}. {LAYOUT}")
 
 
 def _filled(cells: list[str]) -> int:
