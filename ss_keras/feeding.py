@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from ss_keras.configurable import Configurable, register
+from ss_keras.configurable import Configurable, plain, register
 from ss_keras.errors import InputError, check_number
 
 __all__ = ["Argmax", "Feed", "Mixture", "RandomToken", "Sample", "WordDropout"]
@@ -68,6 +68,7 @@ class Sample(Feed):
     """
 
     def __init__(self, temperature: float = 1.0, top_k: int | None = None) -> None:
+        temperature, top_k = plain(temperature, top_k)
         check_number("temperature", temperature, 0.01)
         if top_k is not None:
             check_number("top_k", top_k, 1, whole=True)
@@ -76,7 +77,7 @@ class Sample(Feed):
     def __call__(self, probabilities: tf.Tensor, embed: Embed, draws: tf.Tensor) -> Fed:
         ids = None
         if self.top_k and self.top_k < probabilities.shape[-1]:
-            probabilities, ids = tf.math.top_k(probabilities, int(self.top_k))
+            probabilities, ids = tf.math.top_k(probabilities, self.top_k)
         totals = tf.cumsum(_temper(probabilities, self.temperature), -1)
         passed = totals[:, :-1] <= draws[:, None] * totals[:, -1:]
         tokens = tf.reduce_sum(tf.cast(passed, tf.int32), -1)
@@ -98,6 +99,7 @@ class Mixture(Feed):
     has_gradient = True
 
     def __init__(self, temperature: float = 1.0) -> None:
+        (temperature,) = plain(temperature)
         check_number("temperature", temperature, 0.01)
         self.temperature = temperature
 

@@ -7,7 +7,7 @@ the run, from 0 to 1), `"batches"` or `"tokens"` (target tokens).
 import math
 from typing import Any
 
-from ss_keras.configurable import Configurable, register
+from ss_keras.configurable import Configurable, plain, register
 from ss_keras.errors import InputError, check_choice, check_number
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
 ]
 
 UNITS = ("run", "batches", "tokens")
+_STEEPEST_FALL = 0.01
 
 
 class Schedule(Configurable):
@@ -39,6 +40,7 @@ class Constant(Schedule):
     unit = "batches"
 
     def __init__(self, teacher_forcing_probability: float) -> None:
+        (teacher_forcing_probability,) = plain(teacher_forcing_probability)
         check_number("teacher_forcing_probability", teacher_forcing_probability, 0, 1)
         self.teacher_forcing_probability = teacher_forcing_probability
 
@@ -67,6 +69,7 @@ class _Decay(Schedule):
             unit: `"run"`, `"batches"` or `"tokens"`. By default `"run"` without a `length`,
                 and `"batches"` with one.
         """
+        floor, start, length = plain(floor, start, length)
         self.unit = unit or ("run" if length is None else "batches")
         check_choice("unit", self.unit, UNITS)
         check_number("floor", floor, 0, 1)
@@ -109,10 +112,16 @@ class Linear(_Decay):
 
 @register
 class Exponential(_Decay):
-    """ε falls by a constant factor: fast at first, then slowly."""
+    """ε falls by a constant factor: fast at first, then slowly.
+
+    No factor reaches 0. So for a `floor` below 0.01, the curve for 0.01 is stretched down to it.
+    """
 
     def _curve(self, done: float) -> float:
-        return self.floor**done
+        if self.floor >= _STEEPEST_FALL:
+            return self.floor**done
+        left = (_STEEPEST_FALL**done - _STEEPEST_FALL) / (1 - _STEEPEST_FALL)
+        return self.floor + (1 - self.floor) * left
 
 
 @register
@@ -134,6 +143,7 @@ class PaddleSchedule(Schedule):
     unit = "tokens"
 
     def __init__(self, schedule_type: str, a: float, b: float) -> None:
+        a, b = plain(a, b)
         kinds = ("constant", "linear", "exponential", "inverse_sigmoid")
         check_choice("schedule_type", schedule_type, kinds)
         check_number("a", a, 0, None if schedule_type == "inverse_sigmoid" else 1)
@@ -160,6 +170,7 @@ class PaperSchedule(Schedule):
     unit = "batches"
 
     def __init__(self, schedule_type: str, k: float, c: float | None, floor: float) -> None:
+        k, c, floor = plain(k, c, floor)
         check_choice("schedule_type", schedule_type, ("linear", "exponential", "inverse_sigmoid"))
         check_number("k", k, *((1, None) if schedule_type == "inverse_sigmoid" else (0, 1)))
         check_number("floor", floor, 0, 1)

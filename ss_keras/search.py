@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from ss_keras.errors import check_number
+from ss_keras.configurable import plain
+from ss_keras.errors import InputError, check_number
 
 # The score of a slot that holds no sequence. It is finite, so that it can be sent as JSON.
 NO_SCORE = -1e9
@@ -45,13 +46,15 @@ def greedy_search(
     step: Callable[..., tuple[tf.Tensor, Any]],
     state: Any,
     *,
-    start_id: int,
-    end_id: int,
+    start_id: int | tf.Tensor,
+    end_id: int | tf.Tensor,
     max_length: int | tf.Tensor,
     length_penalty: float = 1.0,
     memory: Any = None,
 ) -> SearchResult:
     """Takes the most probable token at each step. The arguments are those of `beam_search`."""
+    max_length, length_penalty = plain(max_length, length_penalty)
+    start_id, end_id = _token_id("start_id", start_id), _token_id("end_id", end_id)
     limits = _limits(state, max_length, length_penalty)
     batch = tf.shape(limits)[0]
     memory = () if memory is None else (memory,)
@@ -79,8 +82,8 @@ def beam_search(
     step: Callable[..., tuple[tf.Tensor, Any]],
     state: Any,
     *,
-    start_id: int,
-    end_id: int,
+    start_id: int | tf.Tensor,
+    end_id: int | tf.Tensor,
     max_length: int | tf.Tensor,
     beam_size: int = 5,
     num_results: int = 1,
@@ -104,6 +107,10 @@ def beam_search(
             steps, but may miss a better sequence.
         memory: What `step` reads and does not change, such as `cell.prepare_memory(...)`.
     """
+    max_length, beam_size, num_results, length_penalty, lookahead = plain(
+        max_length, beam_size, num_results, length_penalty, lookahead
+    )
+    start_id, end_id = _token_id("start_id", start_id), _token_id("end_id", end_id)
     check_number("beam_size", beam_size, 1, whole=True)
     check_number("num_results", num_results, 1, beam_size, whole=True)
     if lookahead is not None:
@@ -162,12 +169,31 @@ def beam_search(
     return SearchResult(tokens[:, :, : tf.reduce_max(lengths)], lengths, scores, truncated)
 
 
+def _token_id(name: str, value: Any) -> tf.Tensor:
+    """An int32 scalar, from an integer of any type. A lookup layer gives int64."""
+    (value,) = plain(value)
+    if not (tf.is_tensor(value) and value.dtype.is_integer and value.shape.is_compatible_with([])):
+        check_number(name, value, 0, 2**31 - 1, whole=True)
+    return tf.cast(value, tf.int32)
+
+
 def _limits(state: Any, max_length: int | tf.Tensor, length_penalty: float) -> tf.Tensor:
     check_number("length_penalty", length_penalty, 0, 5)
-    if isinstance(max_length, int):
+    if not (hasattr(max_length, "shape") or isinstance(max_length, list | tuple)):
         check_number("max_length", max_length, 1)
-    batch = tf.shape(tf.nest.flatten(state)[0])[:1]
-    return tf.broadcast_to(tf.maximum(tf.cast(max_length, tf.int32), 1), batch)
+    parts = tf.nest.flatten(state)
+    if not parts or any(getattr(part, "shape", ()) == () for part in parts):
+        raise InputError(
+            "`state` must be a tensor or an array with a row for each source, or a nest of those, "
+            "such as `cell.search_state(...)`."
+        )
+    limits, rows = tf.cast(max_length, tf.int32), parts[0].shape[:1]
+    if not any(limits.shape.is_compatible_with(shape) for shape in ([], [1], rows)):
+        raise InputError(
+            f"`max_length` must be one number, or one for each of the {rows[0]} sources. "
+            f"Received the shape {limits.shape}."
+        )
+    return tf.broadcast_to(tf.maximum(limits, 1), tf.shape(parts[0])[:1])
 
 
 def _softmax(logits: tf.Tensor) -> tf.Tensor:
@@ -226,6 +252,8 @@ def _loop(body: Callable[..., tuple], first: tuple, shapes: tuple | None = None)
     )
 
 
-def _measure(tokens: tf.Tensor, limits: tf.Tensor, end_id: int) -> tuple[tf.Tensor, tf.Tensor]:
+def _measure(
+    tokens: tf.Tensor, limits: tf.Tensor, end_id: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
     words = tf.math.count_nonzero(tf.not_equal(tokens, end_id), axis=-1, dtype=tf.int32)
     return tf.minimum(words + 1, limits), words >= limits

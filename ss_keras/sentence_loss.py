@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from ss_keras.architecture import MAX_SAMPLES
-from ss_keras.configurable import Configurable, register
+from ss_keras.configurable import Configurable, plain, register
 from ss_keras.errors import InputError, check_choice, check_number
 from ss_keras.feeding import Sample
 from ss_keras.loss import Decoded, Totals
@@ -49,6 +49,7 @@ class SentenceLoss(Configurable):
         top_k: int | None = 8,
         score: str | Callable[[tf.Tensor, tf.Tensor], tf.Tensor] = "overlap",
     ) -> None:
+        weight, num_samples, temperature, top_k = plain(weight, num_samples, temperature, top_k)
         check_number("weight", weight, 0)
         check_number("num_samples", num_samples, 2, MAX_SAMPLES, whole=True)
         if callable(score):

@@ -60,6 +60,22 @@ def test_a_decay_falls_from_its_start_to_the_end_of_the_run(kind):
     assert -0.01 < np.diff(values).min() <= np.diff(values).max() < 0
 
 
+@pytest.mark.parametrize("floor", [0, 1e-30, 1e-4, 0.0099])
+def test_an_exponential_decays_smoothly_to_a_floor_near_zero(floor):
+    values, usual = (
+        np.array([Exponential(end)(share) for share in np.linspace(0, 1, 1001)])
+        for end in (floor, 0.01)
+    )
+    assert (values[0], values[-1]) == (1, floor)
+    assert -0.005 < np.diff(values).min() <= np.diff(values).max() < 0
+    assert np.abs(values - usual).max() <= 0.01 - floor + 1e-12
+
+
+@pytest.mark.parametrize("floor", [0.01, 0.1, 0.85])
+def test_an_exponential_with_a_usual_floor_is_exactly_its_power(floor):
+    assert Exponential(floor)(0.3) == floor**0.3
+
+
 def test_the_three_curves_differ_as_their_names_say():
     early, half, late = (
         [kind(floor=0.5)(share) for kind in (Exponential, Linear, InverseSigmoid)]

@@ -157,6 +157,31 @@ def test_a_forbidden_token_is_never_returned():
     assert_found(found, [[((2, 2, 2), 0)]])
 
 
+@pytest.mark.parametrize("method", [greedy_search, beam_search])
+def test_numbers_may_come_from_numpy_or_be_tensors(method):
+    def run(whole, real, **given):
+        options = {"start_id": START, "end_id": END, "max_length": 3}
+        if method is beam_search:
+            options |= {"beam_size": 3, "num_results": 2, "lookahead": 2}
+        options = {name: whole(value) for name, value in options.items()} | given
+        return method(step, {"code": FIRST}, memory=MEMORY, length_penalty=real(0.5), **options)
+
+    def int64(value):
+        return tf.constant(value, tf.int64)
+
+    in_graph = tf.function(lambda **given: run(int, float, **given), autograph=False)
+    expected = run(int, float)
+    for found in (
+        run(np.int64, np.float64),
+        run(int64, tf.constant),
+        run(int, float, max_length=[3] * SOURCES),
+        in_graph(start_id=int64(START), end_id=int64(END), max_length=int64(3)),
+    ):
+        assert found.tokens.dtype == tf.int32
+        for actual, field in zip(found, expected, strict=True):
+            np.testing.assert_allclose(actual, field, atol=1e-6)
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -165,9 +190,16 @@ def test_a_forbidden_token_is_never_returned():
         {"length_penalty": -1},
         {"max_length": 0},
         {"lookahead": 0},
+        {"max_length": np.int64(0)},
+        {"max_length": None},
+        {"max_length": [3, 3]},
+        {"start_id": "<s>"},
+        {"start_id": np.zeros(SOURCES, "int32")},
+        {"end_id": 1.5},
+        {"state": [[0.0, 1.0]]},
     ],
     ids=str,
 )
 def test_mistakes_are_named(options):
     with pytest.raises(InputError, match=f"`{next(iter(options))}` must be"):
-        beam_search(step, {"code": FIRST}, **{"max_length": 3, **IDS, **options})
+        beam_search(step, **{"state": {"code": FIRST}, "max_length": 3, **IDS, **options})
