@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from ss_keras.configurable import plain
 from ss_keras.errors import InputError, check_choice, check_number
 from ss_keras.tensors import constant, project, softmax
 
@@ -49,6 +50,7 @@ class Attention(keras.layers.Layer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        units, memory_dim, context_dim = plain(units, memory_dim, context_dim)
         check_choice("kind", kind, KINDS)
         check_number("units", units, 1, whole=True)
         check_number("memory_dim", memory_dim, 1, whole=True)
@@ -69,6 +71,9 @@ class Attention(keras.layers.Layer):
 
     def _prepare(self, states: tf.Tensor, mask: tf.Tensor | None = None) -> Memory:
         """Projects `states`, `[batch, positions, memory_dim]`, to keys and values."""
+        if isinstance(states, tf.RaggedTensor):
+            raise InputError("The memory cannot be ragged. Pad it, and give its `mask`.")
+        mask = getattr(states, "_keras_mask", None) if mask is None else mask
         states = tf.cast(states, self.compute_dtype)
         if not states.shape.is_compatible_with([None, None, self.memory_dim]):
             raise InputError(
@@ -77,6 +82,11 @@ class Attention(keras.layers.Layer):
             )
         values = project(states, self.value_kernel) if self.context_dim else states
         mask = tf.ones(tf.shape(states)[:2], tf.bool) if mask is None else tf.cast(mask, tf.bool)
+        if not mask.shape.is_compatible_with(states.shape[:2]):
+            raise InputError(
+                f"The mask must be [batch, positions], which is {states.shape[:2]} for this "
+                f"memory. Received: {mask.shape}"
+            )
         return Memory(project(states, self.key_kernel), values, mask)
 
     def _attend(self, state: tf.Tensor, memory: Memory) -> tuple[tf.Tensor, tf.Tensor]:

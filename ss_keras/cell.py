@@ -8,8 +8,14 @@ import tensorflow as tf
 
 from ss_keras import feeding
 from ss_keras.attention import Attention, Memory
+from ss_keras.configurable import plain
 from ss_keras.errors import InputError, check_choice, check_number
 from ss_keras.tensors import constant, lookup, project, rms_normalize, softmax
+
+# The name of the operation that gives the logits, by which they can be found in a graph.
+LOGITS_NAME = "ss_keras_logits"
+# From here on, a half-precision float may stand for several whole numbers.
+_FIRST_INEXACT = {tf.bfloat16: 2**8, tf.float16: 2**11}
 
 
 class Noise(NamedTuple):
@@ -36,7 +42,8 @@ class ScheduledSamplingCell(keras.layers.Layer):
     """A decoder cell that is fed either the true previous token or its own.
 
     Its input at each step is int32 `[batch, 2]`: the true previous token, and a flag that is 0 to
-    feed that token and 1 to feed the argmax of the previous softmax. Its output is the logits.
+    feed that token and 1 to feed the argmax of the previous softmax. Other integers, and floats,
+    are cast as an `Embedding` casts them. Its output is the logits.
     Its states are the previous softmax, the wrapped cell's states and, if it attends after the
     wrapped cell, the previous context.
 
@@ -74,6 +81,9 @@ class ScheduledSamplingCell(keras.layers.Layer):
             raise InputError(f"`cell` must be an RNN cell, such as GRUCell. Received: {cell!r}")
         if not isinstance(attention, Attention | None):
             raise InputError(f"`attention` must be an ss_keras.Attention. Received: {attention!r}")
+        vocabulary_size, embedding_dim, tie_embeddings = plain(
+            vocabulary_size, embedding_dim, tie_embeddings
+        )
         check_number("vocabulary_size", vocabulary_size, 2, whole=True)
         check_number("embedding_dim", embedding_dim, 1, whole=True)
         check_choice("attend", attend, ("before", "after"))
@@ -85,7 +95,7 @@ class ScheduledSamplingCell(keras.layers.Layer):
         self._seeds = None if type(self.feed) is feeding.Argmax else keras.random.SeedGenerator()
         self._context_dim = attention.output_size if attention else 0
         self._carries_context = attention is not None and attend == "after"
-        self._cell_sizes = tuple(keras.tree.flatten(cell.state_size))
+        self._cell_sizes = tuple(plain(*keras.tree.flatten(cell.state_size)))
         carried = [self._context_dim] if self._carries_context else []
         self.state_size = [vocabulary_size, *self._cell_sizes, *carried]
         self.output_size = vocabulary_size
@@ -139,7 +149,8 @@ class ScheduledSamplingCell(keras.layers.Layer):
     def _logits(self, features: tf.Tensor, frozen: bool = False) -> tf.Tensor:
         products = project(features, self._output_table, transpose=True, frozen=frozen)
         bias = constant(self.output_bias.value, tf.float32)
-        return tf.cast(products, tf.float32) + (tf.stop_gradient(bias) if frozen else bias)
+        bias = tf.stop_gradient(bias) if frozen else bias
+        return tf.add(tf.cast(products, tf.float32), bias, name=LOGITS_NAME)
 
     def _step(
         self,
@@ -233,17 +244,33 @@ class ScheduledSamplingCell(keras.layers.Layer):
         training: bool = False,
         memory: Memory | None = None,
     ) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        if inputs.shape[-1] != 2 or not inputs.dtype.is_integer:
+        if inputs.shape[-1] != 2:
             raise InputError(
                 "The cell takes integers [batch, time, 2]: each token stacked with its flag. "
                 f"Received a step of {inputs.dtype.name} {inputs.shape}."
             )
-        token, flag = tf.unstack(tf.cast(inputs, tf.int32), axis=-1)
+        token, flag = tf.unstack(self._as_ids(inputs, training), axis=-1)
         noise = None
         if training and self._seeds is not None:
             noise = Noise(keras.random.uniform(tf.shape(token), dtype="float32", seed=self._seeds))
         step = self._step(token, flag, states, memory, noise, training)
         return tf.cast(step.logits, self.compute_dtype), step.states
+
+    def _as_ids(self, inputs: tf.Tensor, training: bool = False) -> tf.Tensor:
+        """Casts to int32, unless half precision may have rounded one id to another."""
+        inputs = tf.convert_to_tensor(inputs)
+        ids, limit = tf.cast(inputs, tf.int32), _FIRST_INEXACT.get(inputs.dtype)
+        if limit is None or self.vocabulary_size <= limit:
+            return ids
+        message = (
+            f"The token ids reached the cell as {inputs.dtype.name}, which rounds those above "
+            f'{limit}. Give them to the model as integers, with dtype="int32" on its input.'
+        )
+        if training or tf.executing_eagerly():
+            raise InputError(message)
+        # To load or export a subclassed model, Keras traces it on floats that it never runs.
+        with tf.control_dependencies([tf.debugging.assert_less(ids, limit, message)]):
+            return tf.identity(ids)
 
     def get_initial_state(self, batch_size: Any = None) -> list[tf.Tensor]:
         states = [tf.zeros([batch_size, size], self.compute_dtype) for size in self.state_size]
@@ -261,13 +288,22 @@ class ScheduledSamplingCell(keras.layers.Layer):
             raise InputError(
                 f"The wrapped cell has {len(self._cell_sizes)} states. Received: {len(cell_states)}"
             )
+        if any(keras.ops.ndim(state) in (0, 1) for state in cell_states):
+            raise InputError(
+                "Each state needs a row for each sequence, [batch, units]. "
+                f"Received: {[tuple(state.shape) for state in cell_states]}"
+            )
         column = keras.ops.zeros_like(cell_states[0][:, :1])
         sizes = [self.vocabulary_size, *self.state_size[1 + len(cell_states) :]]
         previous, *context = (keras.ops.repeat(column, size, axis=1) for size in sizes)
         return [previous, *cell_states, *context]
 
     def prepare_memory(self, memory: tf.Tensor, mask: tf.Tensor | None = None) -> Memory:
-        """Turns `[batch, positions, memory_dim]` into the `memory` of a search."""
+        """Turns `[batch, positions, memory_dim]` into the `memory` of a search.
+
+        `mask` is `[batch, positions]`, and false on padding. By default it is the mask that Keras
+        has attached to `memory`, if there is one.
+        """
         if self.attention is None:
             raise InputError("This cell has no `attention`, so it cannot read a memory.")
         if isinstance(memory, keras.KerasTensor):
@@ -290,11 +326,15 @@ class ScheduledSamplingCell(keras.layers.Layer):
         self, tokens: tf.Tensor, states: Sequence[tf.Tensor], memory: Memory | None = None
     ) -> tuple[tf.Tensor, list[tf.Tensor]]:
         """The step function for `greedy_search` and `beam_search`. Start it from `search_state`."""
-        step = self._advance(self._embed(tokens), states, memory)
+        if not isinstance(memory, Memory | None):
+            raise InputError("A search's `memory` must come from `cell.prepare_memory(memory)`.")
+        step = self._advance(self._embed(self._as_ids(tokens)), states, memory)
         return step.logits, step.states
 
     def search_state(self, cell_states: Any) -> list[tf.Tensor]:
         """`start_state` without the softmax: a search chooses the tokens itself."""
+        if not self.built:
+            self.build()
         return self.start_state(cell_states)[1:]
 
     def get_config(self) -> dict[str, Any]:

@@ -6,7 +6,8 @@ import keras
 import tensorflow as tf
 
 from ss_keras import randomness
-from ss_keras.errors import check_number
+from ss_keras.configurable import plain
+from ss_keras.errors import InputError, check_number
 
 
 class Counts(NamedTuple):
@@ -18,9 +19,28 @@ class Counts(NamedTuple):
 
 
 def eligible_positions(tokens: tf.Tensor, padding_id: int | None) -> tf.Tensor:
-    """The positions that take a coin: all but the start token and the padding."""
-    after_start = tf.broadcast_to(tf.range(tf.shape(tokens)[1]) > 0, tf.shape(tokens))
-    return after_start if padding_id is None else after_start & tf.not_equal(tokens, padding_id)
+    """The positions, `[batch, time]`, that take a coin: all but the first and the padding."""
+    if tokens.shape.rank in (0, 1):
+        raise InputError(
+            "Flags are drawn for a batch, [batch, time] or [batch, time, features]. "
+            f"Received: {tokens.shape}"
+        )
+    eligible = tf.broadcast_to(tf.range(tf.shape(tokens)[1]) > 0, tf.shape(tokens)[:2])
+    if (mask := getattr(tokens, "_keras_mask", None)) is not None and mask.shape.rank == 2:
+        return eligible & tf.cast(mask, tf.bool)
+    if padding_id is None:
+        return eligible
+    is_filled = tf.not_equal(tokens, int(padding_id))
+    feature_axes = list(range(2, tokens.shape.rank or 2))
+    if not tokens.dtype.is_floating:
+        return eligible & tf.reduce_any(is_filled, feature_axes)
+    if feature_axes:
+        return eligible
+    # Keras hands ids over as floats unless an input says otherwise. Those are whole numbers, and
+    # their padding ends a row. Any other zero is a value.
+    are_ids = tf.reduce_all(tf.equal(tokens, tf.round(tokens)))
+    before_end = tf.cumsum(tf.cast(is_filled, tf.int32), axis=1, reverse=True) > 0
+    return eligible & (before_end | ~are_ids)
 
 
 def toss(eligible: tf.Tensor, probability: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
@@ -43,7 +63,9 @@ class SamplingFlags(keras.layers.Layer):
         padding_id: The id that pads `tokens`, or None.
 
     Call arguments:
-        tokens: The decoder's true inputs, `[batch, time]`, from the start token on.
+        tokens: The decoder's true inputs, `[batch, time]`, from the start token on. They may also
+            be real values, `[batch, time]` or `[batch, time, features]`, of which only a Keras
+            mask marks any as padding. Floats `[batch, time]` that are all whole count as ids.
         flags: Flags to count and return, in place of drawn ones.
     """
 
@@ -55,6 +77,11 @@ class SamplingFlags(keras.layers.Layer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**{**kwargs, "dtype": "float32"})
+        teacher_forcing_probability, seed, padding_id = plain(
+            teacher_forcing_probability, seed, padding_id
+        )
+        if padding_id is not None:
+            check_number("padding_id", padding_id, -(2**31), 2**31 - 1, whole=True)
         check_number("teacher_forcing_probability", teacher_forcing_probability, 0, 1)
         check_number("seed", seed, 0, 2**31 - 1, whole=True)
         self.seed, self.padding_id = seed, padding_id
@@ -92,7 +119,7 @@ class SamplingFlags(keras.layers.Layer):
         elif training:
             flags = toss(eligible, self.teacher_forcing_probability.value, self._step_key())
         else:
-            return tf.zeros_like(tokens, tf.int32)
+            return tf.zeros_like(eligible, tf.int32)
         if training:
             seen = (tf.equal(_replica(), 0), eligible, flags)
             counts = tf.stack([tf.reduce_sum(tf.cast(x, tf.int64)) for x in seen])
@@ -100,7 +127,10 @@ class SamplingFlags(keras.layers.Layer):
         return flags
 
     def compute_output_spec(self, tokens: Any, *args: Any, **kwargs: Any) -> keras.KerasTensor:
-        return keras.KerasTensor(tokens.shape, "int32")
+        return keras.KerasTensor(tokens.shape[:2], "int32")
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
+        """The flags carry no mask: they are 0 where the tokens' mask is false."""
 
     def get_config(self) -> dict[str, Any]:
         return {

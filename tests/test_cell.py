@@ -1,5 +1,6 @@
 """The bare cell, inside a stock `keras.layers.RNN` in a user's own model."""
 
+import json
 import subprocess
 import sys
 
@@ -161,6 +162,24 @@ def test_attention_reads_the_top_hidden_state_and_no_masked_position(kind):
     assert_close(step.weights, weights / weights.sum(-1, keepdims=True))
 
 
+def test_a_memory_brings_the_mask_that_keras_attached_to_it():
+    cell = ready(ScheduledSamplingCell(CELLS["gru"](), SIZE, 4, Attention(3, 5)))
+    embed, ids = keras.layers.Embedding(SIZE, 5, mask_zero=True), TOKENS[:, :3]
+    padded = np.pad(ids, ((0, 0), (0, 2)))
+    expected = run(cell.bind(embed(ids)))
+    assert_close(run(cell.bind(embed(padded))), expected)
+    np.testing.assert_array_equal(cell.prepare_memory(embed(padded)).mask, padded != 0)
+    assert not np.allclose(run(cell.bind(embed(padded), np.ones_like(padded))), expected)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int64", "float32", "float64"])
+def test_ids_may_have_any_type(dtype):
+    cell = ready(plain())
+    assert_close(run(cell, TOKENS.astype(dtype), FLAGS.astype(dtype)), run(cell))
+    ids, state = TOKENS[:, 1], cell.search_state(np.ones((4, UNITS), dtype))
+    assert_close(cell.search_step(ids.astype(dtype), state)[0], cell.search_step(ids, state)[0])
+
+
 def test_a_step_gives_back_its_softmax_and_the_token_that_it_fed():
     cell = ready(ScheduledSamplingCell(CELLS["gru"](), SIZE, 4))
     states = [tf.one_hot([7, 8], SIZE), tf.zeros([2, UNITS])]
@@ -211,6 +230,41 @@ def test_a_keras_file_changes_nothing(make, tmp_path):
     assert counts[0][0].tokens == TOKENS[:, 1:].size
 
 
+def test_numpy_numbers_build_a_model_that_saves(tmp_path):
+    three, tokens = np.int64(3), keras.Input((None,), dtype="int64")
+    feed = ss_keras.feeding.Sample(np.float32(0.5), three)
+    cell = ScheduledSamplingCell(
+        CELLS["gru"](), TOKENS.max() + 1, tf.constant(4), tie_embeddings=np.True_, feed=feed
+    )
+    flags = SamplingFlags(np.float32(0.5), three, np.int64(0))(tokens)
+    model = keras.Model(tokens, keras.layers.RNN(cell)(keras.ops.stack([tokens, flags], axis=-1)))
+    model(TOKENS, training=True)
+    model.save(tmp_path / "model.keras")
+    assert_close(keras.saving.load_model(tmp_path / "model.keras")(TOKENS), model(TOKENS))
+
+
+@pytest.mark.parametrize(
+    ("whole", "real"), [(np.int64, np.float32), (np.array, np.array), (tf.constant, tf.constant)]
+)
+def test_a_config_holds_python_numbers_whatever_was_given(whole, real):
+    def configs(whole, real):
+        two, half, schedules = whole(2), real(0.5), ss_keras.schedules
+        objects = [
+            Attention(two, two, context_dim=two, name="attention"),
+            SamplingFlags(half, two, two, name="flags"),
+            ss_keras.feeding.Sample(half, two),
+            ss_keras.feeding.Mixture(half),
+            ss_keras.SentenceLoss(half, two, half, two),
+            schedules.Constant(half),
+            schedules.Exponential(half, start=two, length=two),
+            schedules.from_paddle("linear", half, two),
+            schedules.from_paper("linear", half, half, half),
+        ]
+        return json.dumps([x.get_config() for x in objects])
+
+    assert configs(whole, real) == configs(int, float)
+
+
 def test_fit_trains_every_weight_of_a_functional_model():
     """test_examples.py fits a subclassed model with a memory, under XLA."""
     keras.utils.set_random_seed(0)
@@ -256,6 +310,16 @@ def test_bfloat16_keeps_ids_above_256(bfloat16, attend):
     assert found.tokens.numpy().tolist() == [[3001, 3001]] * 4
 
 
+def test_ids_that_half_precision_has_rounded_are_refused_when_they_are_run():
+    cell = ScheduledSamplingCell(CELLS["gru"](), 300, 4, dtype="mixed_bfloat16")
+    rnn, inputs = keras.layers.RNN(cell), np.array([[[299, 0]]], "float32")
+    with pytest.raises(InputError, match="as bfloat16"):
+        rnn(inputs)
+    traced = tf.function(lambda x: rnn(x), autograph=False).get_concrete_function(inputs)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="as bfloat16"):
+        traced(inputs)
+
+
 def test_the_bare_cell_needs_no_tensorflow_text():
     script = """
 import sys
@@ -283,7 +347,11 @@ def plain(attention=None, **options):
         (lambda: plain(attend="during"), "`attend` must be one of"),
         (lambda: plain(keras.layers.Attention()), "must be an ss_keras.Attention"),
         (lambda: Attention(3, 5, context_dim=-1), "`context_dim` must be"),
-        (lambda: run(plain(), flags=FLAGS.astype("float32")), "takes integers"),
+        (lambda: keras.layers.RNN(plain())(REGIONS), "stacked with its flag"),
+        (lambda: plain(Attention(3, 5)).bind(REGIONS, TOKENS), r"mask must be .* \(4, 3\)"),
+        (lambda: plain(Attention(3, 5)).bind(tf.ragged.constant([[[1.0]]])), "Pad it"),
+        (lambda: plain(Attention(3, 5)).search_step(TOKENS[:, 0], [], REGIONS), "prepare_memory"),
+        (lambda: plain().search_state(np.zeros(UNITS)), "a row for each sequence"),
         (lambda: run(plain(Attention(3, 5))), r"cell\.bind\(memory\)"),
         (lambda: plain().bind(REGIONS), "has no `attention`"),
         (lambda: plain(Attention(3, 7)).bind(REGIONS), r"\[batch, positions, 7\]"),

@@ -7,7 +7,9 @@ import sys
 import types
 from pathlib import Path
 
+import numpy as np
 import pytest
+import tensorflow as tf
 
 import ss_keras
 
@@ -25,6 +27,17 @@ def run(monkeypatch, tmp_path):
         return runpy.run_path(str(EXAMPLES / name), run_name="__main__")
 
     return run
+
+
+def test_the_captioner_exports(tmp_path):
+    """Keras traces a subclassed model on float ids too, whatever the signature says."""
+    example = runpy.run_path(str(EXAMPLES / "captioning.py"))
+    model, inputs = example["Captioner"](units=4), example["draw"](3, seed=0)
+    expected = model(inputs)
+    signature = [tuple(tf.TensorSpec([None, *x.shape[1:]], x.dtype) for x in inputs)]
+    model.export(tmp_path, verbose=False, input_signature=signature)
+    loaded = tf.saved_model.load(tmp_path)
+    np.testing.assert_allclose(loaded.serve(inputs), expected, atol=1e-5)
 
 
 def test_captioning_learns_under_xla(run, capsys):

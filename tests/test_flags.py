@@ -1,3 +1,4 @@
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -66,6 +67,38 @@ def test_given_flags_are_used_and_counted_but_not_on_the_start_or_padding():
 def test_the_padding_id_can_be_another_or_none(padding_id, expected):
     layer = SamplingFlags.from_config(SamplingFlags(0.0, padding_id=padding_id).get_config())
     assert layer(np.array([[1, 0, 7]]), training=True).numpy().tolist() == [expected]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "expected"),
+    [
+        (np.zeros((2, 3, 3), "float32"), [[0, 1, 1]] * 2),
+        (np.array([[0.5, 0, -1.25, 0]]), [[0, 1, 1, 1]]),
+        (np.array([[3.0, 0, 2, 1]]), [[0, 1, 1, 1]]),
+        (np.array([[1, 4, 0, 0], [1, 4, 5, 0]], "float32"), [[0, 1, 0, 0], [0, 1, 1, 0]]),
+        (np.array([[[1, 1], [4, 0], [0, 0]]]), [[0, 1, 0]]),
+    ],
+    ids=["features", "real values", "a zero inside", "ids as floats", "ids with factors"],
+)
+def test_flags_are_batch_by_time_and_only_ids_have_padding(inputs, expected):
+    layer = SamplingFlags(0.0)
+    assert layer(inputs, training=True).numpy().tolist() == expected
+    assert layer.counts.tokens == np.sum(expected)
+    np.testing.assert_array_equal(layer(inputs), np.zeros_like(expected))
+    assert layer(keras.Input(inputs.shape[1:])).shape == (None, inputs.shape[1])
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_keras_mask_marks_the_padding_of_real_values():
+    values = keras.layers.Masking(-1.0)(np.array([[[0.5], [0.0], [-1.0]]]))
+    assert SamplingFlags(0.0)(values, training=True).numpy().tolist() == [[0, 1, 0]]
+
+
+def test_flags_need_a_batch_and_a_whole_padding_id():
+    with pytest.raises(InputError, match=r"\[batch, time\]"):
+        SamplingFlags()(TOKENS[0])
+    with pytest.raises(InputError, match="`padding_id` must be a whole number"):
+        SamplingFlags(padding_id="<pad>")
 
 
 def test_dropout_drops_at_its_rate_and_keeps_the_mean():
