@@ -1,10 +1,13 @@
 """Text to token ids and back, inside the graph."""
 
 import functools
+import reprlib
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import sentencepiece
 import tensorflow as tf
 from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
@@ -18,6 +21,9 @@ NUM_RESERVED = 3
 # SentencePiece writes a space as U+2581, so a real U+2581 is spelled with noncharacters.
 SPACE_MARK = "\u2581"
 ESCAPES = (("\ufdd0", "\ufdd0\ufdd1"), (SPACE_MARK, "\ufdd0\ufdd2"))
+# The unknown piece of a vocabulary that we learned. It leaves "<unk>" free to be text, and it is
+# what tells such a vocabulary from a user's own.
+UNKNOWN_PIECE = "<\ufdd0unk>"
 
 
 def text_ops() -> Any:
@@ -32,6 +38,11 @@ def valid_utf8(text: tf.Tensor) -> tf.Tensor:
     return tf.strings.unicode_transcode(text, "UTF-8", "UTF-8", errors="replace")
 
 
+def nfc(text: tf.Tensor) -> tf.Tensor:
+    """Valid UTF-8 in Unicode NFC, the form in which a `Corpus` holds its text."""
+    return text_ops().normalize_utf8(text, "NFC")
+
+
 def _with_rules(model: bytes) -> bytes:
     """Gives a model without normalisation rules one that changes nothing.
 
@@ -42,7 +53,8 @@ def _with_rules(model: bytes) -> bytes:
         return model
     with tempfile.TemporaryDirectory() as folder:
         rules = Path(folder, "rules.tsv")
-        rules.write_text("212B\tC5\n")  # the ångström sign to Å, which NFC has done already
+        # The ångström sign, which NFC never leaves, before a noncharacter, which no text holds.
+        rules.write_text("212B FFFF\tC5 FFFF\n")
         sentencepiece.set_min_log_level(2)
         compiled = sentencepiece.SentencePieceNormalizer(rule_tsv=str(rules))
     spec = ModelProto.FromString(compiled.serialized_model_proto()).normalizer_spec
@@ -50,8 +62,44 @@ def _with_rules(model: bytes) -> bytes:
     return proto.SerializeToString()
 
 
+def _as_strings(text: Any) -> tf.Tensor | tf.RaggedTensor:
+    if isinstance(text, tf.RaggedTensor) and text.dtype == tf.string:
+        return text
+    try:
+        return tf.convert_to_tensor(text, tf.string)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            "`text` must be a string, or a list, an array or a tensor that holds only strings. "
+            f"Received: {reprlib.repr(text)}"
+        ) from error
+
+
+def _as_ids(given: Any) -> tf.Tensor:
+    """Int32 `[time]` or `[batch, time]`, with padding after the shorter rows."""
+    wanted = "`ids` must be one row of token ids, or a batch of rows, [batch, time]."
+    ids = given
+    try:
+        if not (tf.is_tensor(ids) or isinstance(ids, list | tuple)):
+            ids = np.asarray(ids)
+            ids = ids.tolist() if ids.dtype == object else ids
+        if isinstance(ids, list | tuple):
+            rows = [tf.cast(row, tf.int32) for row in ids]
+            ids = tf.ragged.stack(rows) if rows else tf.zeros([0, 0])
+        ids = tf.cast(ids.to_tensor() if isinstance(ids, tf.RaggedTensor) else ids, tf.int32)
+    except (TypeError, ValueError, tf.errors.OpError) as error:
+        raise InputError(f"{wanted} Received: {reprlib.repr(given)}") from error
+    if ids.shape.rank not in (1, 2, None):
+        raise InputError(
+            f"{wanted} Received the shape {ids.shape}. Of a beam's results, take `tokens[:, 0]`."
+        )
+    return ids
+
+
 class Tokenizer:
     """A SentencePiece model that runs in the graph.
+
+    A vocabulary that `Seq2Seq.from_corpus` learned puts text in Unicode NFC first. Any other model
+    applies only its own normalisation.
 
     Args:
         model: A serialised SentencePiece model: the bytes of a `.model` file.
@@ -71,6 +119,7 @@ class Tokenizer:
         ids = range(processor.get_piece_size())
         self.pieces = ["<pad>", "<s>", "</s>", *processor.id_to_piece(list(ids))]
         self.vocabulary_size = len(self.pieces)
+        self._is_learned = processor.id_to_piece(processor.unk_id()) == UNKNOWN_PIECE
         self._lossless = any(map(processor.is_byte, ids))
         self._strips_first_space = processor.normalize("a").startswith(SPACE_MARK)
         never = (
@@ -86,18 +135,37 @@ class Tokenizer:
         with tf.init_scope():
             return text_ops().SentencepieceTokenizer(_with_rules(self.model))
 
-    def tokenize(self, text: tf.Tensor | list[str]) -> tf.RaggedTensor:
-        """Strings `[batch]` to int32 ids `[batch, None]`, without start or end tokens."""
-        text = text_ops().normalize_utf8(valid_utf8(text), "NFC")
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle makes its own resource."""
+        return {name: value for name, value in vars(self).items() if name != "_resource"}
+
+    def tokenize(self, text: tf.Tensor | Sequence[str] | str) -> tf.RaggedTensor:
+        """Strings `[batch]` to int32 ids `[batch, None]`, without start or end tokens.
+
+        One string gives one row, as a plain tensor.
+        """
+        text = _as_strings(text)
+        if text.shape.rank == 0:
+            return self.tokenize(text[None])[0]
+        text = nfc(valid_utf8(text)) if self._is_learned else valid_utf8(text)
         for plain, escaped in ESCAPES if self._lossless else ():
             text = tf.strings.regex_replace(text, plain, escaped)
         ids = self._resource.tokenize(text)
         return ids.with_flat_values(ids.flat_values + NUM_RESERVED)
 
-    def detokenize(self, ids: tf.Tensor | tf.RaggedTensor) -> tf.Tensor:
-        """Ids `[batch, time]` to valid UTF-8 strings, each up to its first end token."""
-        ids = ids.to_tensor() if isinstance(ids, tf.RaggedTensor) else ids
-        ids = tf.cast(ids, tf.int32)
+    def detokenize(self, ids: tf.Tensor | tf.RaggedTensor | Sequence) -> tf.Tensor:
+        """Ids `[batch, time]` to valid UTF-8 strings, each up to its first end token.
+
+        The rows may differ in length. One row, `[time]`, gives one string.
+        """
+        ids = _as_ids(ids)
+        if ids.shape.rank == 1:
+            return self.detokenize(ids[None])[0]
+        if tf.executing_eagerly() and (largest := int(tf.reduce_max(ids))) >= self.vocabulary_size:
+            raise InputError(
+                f"This vocabulary's ids are below {self.vocabulary_size}, so {largest} comes from "
+                "another. Use the tokenizer that made the ids."
+            )
         before_end = tf.equal(tf.cumsum(tf.cast(tf.equal(ids, END_ID), tf.int32), axis=1), 0)
         keep = before_end & (ids >= NUM_RESERVED)
         pieces = tf.RaggedTensor.from_row_lengths(

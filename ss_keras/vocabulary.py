@@ -10,7 +10,8 @@ from pathlib import Path
 import sentencepiece
 
 from ss_keras.errors import InputError, check_number
-from ss_keras.tokenizer import ESCAPES, NUM_RESERVED, SPACE_MARK, Tokenizer
+from ss_keras.own_vocabulary import check_fit
+from ss_keras.tokenizer import ESCAPES, NUM_RESERVED, SPACE_MARK, UNKNOWN_PIECE, Tokenizer
 
 KINDS = {"subwords": "unigram", "characters": "char", "symbols": "word"}
 MAX_SIZE = 100_000
@@ -45,13 +46,12 @@ def make_tokenizer(
         return _learn(kind, sentences, num_pairs, size, placeholders)
     try:
         tokenizer = Tokenizer(Path(kind).read_bytes())
-    except (OSError, InputError) as error:
+    except (OSError, TypeError, InputError) as error:
         raise InputError(
             f"A vocabulary is {', '.join(KINDS)} or the path of a SentencePiece model. "
             f"{str(kind)!r} is none of these."
         ) from error
-    if missing := [p for p in placeholders if p not in tokenizer.pieces]:
-        raise InputError(f"{kind} has no piece for the placeholder {missing[0]!r}.")
+    check_fit(tokenizer, str(kind), sentences, placeholders)
     return tokenizer
 
 
@@ -62,6 +62,7 @@ def _learn(
     alphabet = Counter("".join(sentences))
     if size is not None:
         check_number("vocabulary_size", size, fixed + _MIN_LEARNED, MAX_SIZE, whole=True)
+        size = int(size)
     elif kind == "subwords":
         # 4,000 for Multi30k's 29,000 pairs, and 32,000 from two million on.
         by_pairs = min(32_000, 500 * round(8 * (num_pairs / 29_000) ** 0.5))
@@ -95,7 +96,7 @@ def _learn(
             remove_extra_whitespaces=False,
             add_dummy_prefix=kind != "characters",
             user_defined_symbols=placeholders,
-            unk_piece="<\ufdd0unk>",  # leaves "<unk>" free to be text
+            unk_piece=UNKNOWN_PIECE,
             bos_id=-1,
             eos_id=-1,
             max_sentence_length=1 << 16,

@@ -1,7 +1,11 @@
+import copy
 import io
+import pickle
 import random
 import unicodedata
 
+import numpy as np
+import pandas as pd
 import pytest
 import sentencepiece
 import tensorflow as tf
@@ -112,6 +116,39 @@ def test_detokenize_stops_at_the_end_token_and_skips_padding(tokenizer):
     assert tokenizer.detokenize(ids).numpy().tolist() == [b"Ein Hund", b""]
 
 
+def test_text_and_ids_may_come_in_any_everyday_container(tokenizer):
+    texts, encoded = ["Ein Hund", "Kind"], [b"Ein Hund", b"Kind"]
+    ids = tokenizer.tokenize(texts)
+    rows = ids.to_list()
+    for given in (tuple(texts), np.array(texts), pd.Series(texts, index=[7, 3])):
+        assert tokenizer.tokenize(given).to_list() == rows
+    padded = ids.to_tensor().numpy().astype("int64")
+    for given in (rows, list(ids), ids.numpy(), pd.Series(rows), padded, tf.cast(ids, tf.int64)):
+        assert tokenizer.detokenize(given).numpy().tolist() == encoded
+    assert tokenizer.tokenize(texts[0]).numpy().tolist() == rows[0]
+    for given in (rows[0], ids[0], padded[0]):
+        assert tokenizer.detokenize(given).numpy() == encoded[0]
+    assert tokenizer.detokenize(tokenizer.tokenize([]).to_list()).shape == [0]
+
+
+def test_what_is_not_text_or_ids_is_named():
+    tokenizer = learn("characters")
+    for given in ([1], pd.Series(["Hund", None]), None):
+        with pytest.raises(ss_keras.InputError, match="`text` must be"):
+            tokenizer.tokenize(given)
+    for given in (5, ["Hund"], np.ones((1, 2, 3), "int32")):
+        with pytest.raises(ss_keras.InputError, match="`ids` must be"):
+            tokenizer.detokenize(given)
+    with pytest.raises(ss_keras.InputError, match="tokenizer that made the ids"):
+        tokenizer.detokenize([[tokenizer.vocabulary_size]])
+
+
+def test_a_used_tokenizer_can_be_pickled_and_copied(tokenizer):
+    expected = tokenizer.tokenize(TEXTS).to_list()
+    for again in (pickle.loads(pickle.dumps(tokenizer)), copy.deepcopy(tokenizer)):
+        assert again.tokenize(TEXTS).to_list() == expected
+
+
 def test_malformed_bytes_become_the_replacement_character(tokenizer):
     assert round_trip(tokenizer, [b"Hund \xff"]) == ["Hund \ufffd"]
     half = tokenizer.detokenize([[tokenizer.pieces.index("<0xE4>")]])
@@ -145,7 +182,7 @@ def test_the_same_corpus_gives_the_same_model():
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_alphabet_larger_than_the_vocabulary_goes_to_bytes(kind):
     sentences = [" ".join(chr(0x4E00 + 10 * row + i) for i in range(10)) for row in range(50)]
-    tokenizer = learn(kind, sentences, size=300)
+    tokenizer = learn(kind, sentences, size=np.int64(300))
     assert tokenizer.vocabulary_size <= 300
     assert round_trip(tokenizer, sentences) == sentences
 
@@ -168,6 +205,19 @@ def test_a_shared_vocabulary_is_learned_from_both_sides():
     assert letters(shared.source_tokenizer) == {"你", "б"}
 
 
+def own_model(folder, sentences=SENTENCES, **options):
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(sentences),
+        model_writer=model,
+        **{"vocab_size": 90, "hard_vocab_limit": False, "minloglevel": 2, **options},
+    )
+    path = folder / "own.model"
+    path.write_bytes(model.getvalue())
+    return path
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
     "options",
     [
@@ -179,16 +229,9 @@ def test_a_shared_vocabulary_is_learned_from_both_sides():
     ],
 )
 def test_a_users_own_model_tokenizes_as_sentencepiece_does(options, tmp_path):
-    model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(SENTENCES),
-        model_writer=model,
-        **{"vocab_size": 90, "hard_vocab_limit": False, "minloglevel": 2, **options},
-    )
-    path = tmp_path / "own.model"
-    path.write_bytes(model.getvalue())
+    path = own_model(tmp_path, **options)
     processor = sentencepiece.SentencePieceProcessor(model_file=str(path))
-    texts = [*SENTENCES, "ξ  Hund"]
+    texts = [*SENTENCES, "ξ  Hund", "u\u0308ber \u212b"]
 
     tokenizer = learn(path)
 
@@ -199,10 +242,58 @@ def test_a_users_own_model_tokenizes_as_sentencepiece_does(options, tmp_path):
         learn(path, placeholders=["{city}"])
 
 
+ACCENTED = ["Été à Orléans", "하늘과 바다"]
+DECOMPOSED = [unicodedata.normalize("NFD", text) for text in ACCENTED]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"model_type": "char"}, {"byte_fallback": True, "vocab_size": 400}]
+)
+def test_a_model_of_decomposed_text_is_refused_for_a_corpus_but_works_alone(options, tmp_path):
+    path = own_model(tmp_path, DECOMPOSED, normalization_rule_name="identity", **options)
+    assert round_trip(Tokenizer(path.read_bytes()), DECOMPOSED) == DECOMPOSED
+    for text in ACCENTED:
+        with pytest.raises(ss_keras.InputError, match="learned on decomposed text"):
+            learn(path, [text])
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    ("sentences", "rule"), [(DECOMPOSED, "nmt_nfkc"), (DECOMPOSED + ACCENTED, "identity")]
+)
+def test_a_model_that_also_reads_composed_text_is_accepted(sentences, rule, tmp_path):
+    path = own_model(tmp_path, sentences, normalization_rule_name=rule)
+    assert round_trip(learn(path, ACCENTED), ACCENTED) == ACCENTED
+
+
+def test_a_placeholder_of_a_users_model_is_one_token_or_refused(tmp_path):
+    options = {"control_symbols": ["<de>"], "user_defined_symbols": ["{name}"]}
+    path = own_model(tmp_path, byte_fallback=True, vocab_size=400, **options)
+    assert "{name}" in pieces(learn(path, placeholders=["{name}"]), "Hallo {name},")
+    # Each of these is a piece. The last is one token alone, but not inside "Hund".
+    for placeholder in ("<de>", "<unk>", "<s>", "<pad>", "<0x41>", "u"):
+        assert placeholder in Tokenizer(path.read_bytes()).pieces
+        with pytest.raises(ss_keras.InputError, match=f"placeholder '{placeholder}'"):
+            learn(path, placeholders=[placeholder])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "50% of the tokens .*θάλασσα.* unknown to .*own.model"),
+        ({"byte_fallback": True, "vocab_size": 400}, "spelled in bytes"),
+    ],
+)
+def test_a_model_of_another_script_gives_a_warning(options, message, tmp_path):
+    with pytest.warns(UserWarning, match=message):
+        learn(own_model(tmp_path, **options), ["ήλιος και θάλασσα"])
+
+
 @pytest.mark.parametrize(
     ("kind", "options", "message"),
     [
         ("words", {}, "subwords, characters, symbols or the path"),
+        (7, {}, "path of a SentencePiece model"),
         (__file__, {}, "path of a SentencePiece model"),
         ("subwords", {"size": 100}, "vocabulary_size"),
         ("subwords", {"placeholders": "{name}"}, "list of strings"),
