@@ -41,11 +41,13 @@ def schedule(schedule: Callable[[float], float], until: float | None = None) -> 
 
 def attention(model: Seq2Seq, text: str) -> "Figure":
     """Where the decoder looks, in `text`, for each token of its translation."""
-    if not isinstance(text, str) or not text.strip():
+    if not isinstance(text, str):
         raise InputError(f"`text` must be one sentence. Received: {text!r}")
     signatures = Signatures(model._inference.network(), model._tokenizers, model._decoding(None))
     found = signatures.functions["align"](tf.constant([text]))
     found = {name: rows[0].numpy() for name, rows in found.items()}
+    if not found["target_length"]:
+        raise InputError(f"`text` must be one sentence, and this is blank: {text!r}")
     if found["truncated"]:
         warnings.warn("The source or its translation met the length limit.", stacklevel=2)
     source, target = (

@@ -7,13 +7,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from ss_keras import search
+from ss_keras import search, spaces
 from ss_keras.architecture import MAX_BEAM_SIZE, MAX_LENGTH
 from ss_keras.attention import Memory
-from ss_keras.errors import InputError, check_number
+from ss_keras.errors import check_number
 from ss_keras.loops import scan
 from ss_keras.network import Network
+from ss_keras.row_parts import MAX_ROWS, Outputs, in_parts
 from ss_keras.tensors import swap_time_and_batch
+from ss_keras.text_rows import text_rows
 from ss_keras.tokenizer import END_ID, PADDING_ID, START_ID, Tokenizer, valid_utf8
 
 # A row is cut to this before anything else looks at it.
@@ -22,12 +24,17 @@ MAX_INPUT_BYTES = 8192
 LENGTH_MARGIN = 10
 # A beam is given up when this many more tokens, at no cost, would not make it win.
 _LOOKAHEAD = 8
-_BATCH_ROWS = 128
+# About how many numbers the rows that run together may hold at once: 256 MiB of them.
+_PART_FLOATS = 2**26
 _BATCH_CHARACTERS = 16_000
 # What Python's `str.strip` removes, as the corpus reader does.
 _SPACE = r"[\s\p{Z}\x0b\x1c-\x1f\x85]+"
-
-Outputs = dict[str, tf.Tensor]
+# Spaces, controls and format characters; the rest of what Unicode calls default ignorable, which is
+# mostly fillers and variation selectors; and the blanks of Braille and of musical notation.
+_INVISIBLE = (
+    r"[\p{Z}\p{Cc}\p{Cf}\x{34f}\x{115f}\x{1160}\x{17b4}\x{17b5}\x{180b}-\x{180f}\x{2065}\x{3164}"
+    r"\x{fe00}-\x{fe0f}\x{ffa0}\x{fff0}-\x{fff8}\x{e0000}-\x{e0fff}\x{2800}\x{1d159}]+"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,26 +71,43 @@ class Signatures:
         self._source_tokenizer, self._target_tokenizer = tokenizers
         text, translation = (tf.TensorSpec([None], tf.string, n) for n in ("text", "translation"))
         self.functions = {
-            name: tf.function(function, inputs, autograph=False)
-            for name, function, inputs in (
-                ("serving_default", self._translate, [text]),
-                ("greedy", self._greedy, [text]),
-                ("n_best", self._n_best, [text]),
-                ("score", self._score, [text, translation]),
-                ("align", self._align, [text]),
+            name: self._bounded(function, inputs, beams)
+            for name, function, inputs, beams in (
+                ("serving_default", self._translate, [text], decoding.beam_size),
+                ("greedy", self._greedy, [text], 1),
+                ("n_best", self._n_best, [text], decoding.beam_size),
+                ("score", self._score, [text, translation], 1),
+                ("align", self._align, [text], decoding.beam_size),
             )
         }
 
+    def _bounded(self, function: Callable, inputs: list[tf.TensorSpec], beams: int) -> Any:
+        """`function` as a `tf.function` that takes any number of rows, and runs those that fit."""
+        units, limit = self._network.architecture.units, self._decoding.max_length
+
+        def rows_that_fit(longest_bytes: tf.Tensor) -> tf.Tensor:
+            tokens = tf.cast(tf.minimum(longest_bytes + 2, limit), tf.int64)
+            # A beam has its logits, their softmax, and its attention to each token. A token has
+            # the encoder's gates and states, and the weight that each step gave it.
+            beam = 2 * self._target_tokenizer.vocabulary_size + tokens * units
+            return tf.cast(_PART_FLOATS // (beams * beam + tokens * (8 * units + limit)), tf.int32)
+
+        def answer(*columns: tf.Tensor) -> Outputs:
+            part = tf.function(function, inputs, autograph=False).get_concrete_function()
+            return in_parts(part, columns, part.structured_outputs, rows_that_fit)
+
+        return tf.function(answer, inputs, autograph=False)
+
     def _translate(self, text: tf.Tensor) -> Outputs:
-        source = self._read(text, self._source_tokenizer)
+        source = self._read_source(text)
         return self._write(self._best(source, self._decoding.beam_size), source)
 
     def _greedy(self, text: tf.Tensor) -> Outputs:
-        source = self._read(text, self._source_tokenizer)
+        source = self._read_source(text)
         return self._write(self._best(source, 1), source)
 
     def _n_best(self, text: tf.Tensor) -> Outputs:
-        source, size = self._read(text, self._source_tokenizer), self._decoding.beam_size
+        source, size = self._read_source(text), self._decoding.beam_size
         found = self._beams(source, size, num_results=size)
         found = _blank_where(found, tf.equal(source.lengths, 1)[:, None], tf.range(size) > 0)
         batch, _, width = tf.unstack(tf.shape(found.tokens))
@@ -96,7 +120,7 @@ class Signatures:
         return {name: tf.ensure_shape(x, [None, size]) for name, x in outputs.items()}
 
     def _score(self, text: tf.Tensor, translation: tf.Tensor) -> Outputs:
-        source = self._read(text, self._source_tokenizer)
+        source = self._read_source(text)
         target = self._read(translation, self._target_tokenizer)
         log_probabilities, _ = self._force(source, target.ids)
         is_token = tf.not_equal(target.ids, PADDING_ID)
@@ -112,9 +136,9 @@ class Signatures:
         }
 
     def _align(self, text: tf.Tensor) -> Outputs:
-        source, size = self._read(text, self._source_tokenizer), self._decoding.max_length
+        source, size = self._read_source(text), self._decoding.max_length
         found = self._best(source, self._decoding.beam_size)
-        ids = tf.pad(found.tokens, [[0, 0], [0, 1]])  # at least one step, for an empty batch
+        ids = tf.pad(found.tokens, [[0, 0], [0, 1]])  # at least one step
         is_token = tf.sequence_mask(found.lengths, tf.shape(ids)[1])
         ids = tf.where(is_token, ids, PADDING_ID)
         weights = tf.where(is_token[:, :, None], self._force(source, ids)[1], 0.0)
@@ -137,12 +161,17 @@ class Signatures:
             "attention": widen(weights),
         }
 
-    def _read(self, text: tf.Tensor, tokenizer: Tokenizer) -> _Text:
+    def _read_source(self, text: tf.Tensor) -> _Text:
+        return self._read(text, self._source_tokenizer, self._network.architecture.rare_spaces)
+
+    def _read(self, text: tf.Tensor, tokenizer: Tokenizer, rare_spaces: str = "") -> _Text:
         cut = tf.strings.length(text) > MAX_INPUT_BYTES
         text = valid_utf8(tf.strings.substr(text, 0, MAX_INPUT_BYTES))
-        for edge in ("^\ufeff", f"^{_SPACE}", f"{_SPACE}$"):
-            text = tf.strings.regex_replace(text, edge, "")
-        ids = tokenizer.tokenize(text)
+        # The cut may have fallen inside a character.
+        text = tf.where(cut, tf.strings.regex_replace(text, "\ufffd$", ""), text)
+        for unread in (f"^{_INVISIBLE}$", "^\ufeff", f"^{_SPACE}", f"{_SPACE}$"):
+            text = tf.strings.regex_replace(text, unread, "")
+        ids = tokenizer.tokenize(spaces.as_plain(text, rare_spaces))
         words = tf.cast(ids.row_lengths(), tf.int32)
         kept = tf.minimum(words, self._decoding.max_length - 1)
         positions = tf.range(tf.maximum(tf.reduce_max(kept), 0) + 1)
@@ -239,13 +268,11 @@ def run_signature(
     signature: Callable[..., Outputs], lines: Iterable[str]
 ) -> tuple[list[str], list[int]]:
     """The translations of `lines`, made in batches of like length, and the indices of cut ones."""
-    if isinstance(lines, str | bytes):
-        raise InputError(f"Pass a list of strings, such as [{lines[:40]!r}], not one string.")
-    rows = [_as_bytes(line) for line in (lines.numpy() if tf.is_tensor(lines) else lines)]  # type: ignore[attr-defined]
+    rows = [_as_bytes(line) for line in text_rows(lines)]
     order = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
     translations, cut, start = [""] * len(rows), [], 0
     while start < len(order):
-        size = min(_BATCH_ROWS, max(8, _BATCH_CHARACTERS // (1 + len(rows[order[start]]))))
+        size = min(MAX_ROWS, max(8, _BATCH_CHARACTERS // (1 + len(rows[order[start]]))))
         batch, start = order[start : start + size], start + size
         outputs = signature(text=tf.constant([rows[index] for index in batch], tf.string))
         results = zip(
@@ -257,9 +284,7 @@ def run_signature(
     return translations, sorted(cut)
 
 
-def _as_bytes(line: Any) -> bytes:
-    if not isinstance(line, str | bytes):
-        raise InputError(f"Each line to translate must be a string. Received: {line!r}")
+def _as_bytes(line: str | bytes) -> bytes:
     line = line[: MAX_INPUT_BYTES + 1]
     return line if isinstance(line, bytes) else line.encode(errors="surrogatepass")
 

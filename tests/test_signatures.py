@@ -1,4 +1,5 @@
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ from hypothesis import strategies as st
 from toy import WORDS, randomize, toy_model
 
 from ss_keras import InputError
+from ss_keras.architecture import Architecture
+from ss_keras.row_parts import MAX_ROWS
 from ss_keras.search import NO_SCORE
 from ss_keras.signatures import MAX_INPUT_BYTES, Decoding, Signatures
 
@@ -46,7 +49,8 @@ def call(trained):
 @pytest.fixture(scope="module")
 def call_untrained(corpus):
     """Its outputs are mostly stray bytes, and every weight reacts to padding."""
-    model = toy_model(corpus, source_vocabulary="subwords", target_vocabulary="subwords")
+    subwords = {"source_vocabulary": "subwords", "target_vocabulary": "subwords"}
+    model = toy_model(corpus, **subwords, rare_spaces="\t\u00a0")
     return caller(randomize(model), Decoding(BEAM, LIMIT))
 
 
@@ -100,14 +104,59 @@ def test_arbitrary_bytes_raise_nothing_and_change_no_other_row(call_untrained, n
 
 
 def test_blank_text_has_one_blank_translation(call_untrained):
-    blanks = ["", " \t\n", "\u00a0\u3000"]
+    blanks = ["", " \t\n", "\u00a0\u3000", " \u2060\t\u200d \x00\ufe0f"]
+    blanks += "\xad\x7f\x9c\u034f\u061c\u115f\u180e\u202e\u2800\u3164\uffa0\U000e0041\U000e0100"
     for name in ("serving_default", "greedy", "align"):
         outputs = call_untrained(name, blanks)
-        assert list(outputs["translation"]) == [b""] * 3
+        assert list(outputs["translation"]) == [b""] * len(blanks)
         assert not outputs["score"].any()
         assert not outputs["truncated"].any()
     assert not call_untrained("score", blanks)["score"].any()
     assert call_untrained("n_best", [""])["scores"].tolist() == [[0, NO_SCORE, NO_SCORE]]
+
+
+def test_a_blank_line_that_is_cut_inside_a_character_stays_blank(call_untrained):
+    assert list(call_untrained("greedy", ["\u200b" * MAX_INPUT_BYTES])["translation"]) == [b""]
+
+
+def test_joiners_and_selectors_in_real_text_stay(call_untrained):
+    plain = ["ab", "ab", "\u2764"]
+    joined = ["a\u200db", "a\u200cb", "\u2764\ufe0f"]
+    without, kept = (call_untrained("align", rows)["source_length"] for rows in (plain, joined))
+    assert (kept >= without + 3).all()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_rare_space_in_a_source_is_a_plain_one(call_untrained, name):
+    rows = ["eins zwei", "eins\u00a0zwei", "eins \t zwei"]
+    outputs = call_untrained(name, rows, ["one"] * 3)
+    for row in (1, 2):
+        assert_same_row(outputs, row, call_untrained(name, rows[:1], ["one"]))
+
+
+def test_other_spaces_and_those_of_a_target_are_read_as_they_are(call_untrained):
+    sources = ["eins zwei", "eins\u3000zwei", "eins zwei"]
+    usual, *others = call_untrained("score", sources, ["a b", "a b", "a\u00a0b"])["score"]
+    assert all(abs(score - usual) > 1e-3 for score in others)
+
+
+def test_fewer_rows_run_at_once_for_a_wide_beam_a_large_vocabulary_or_long_rows():
+    def rows_at_once(beam_size, vocabulary_size, words):
+        class Counting(Signatures):
+            def _translate(self, text):
+                return {"rows": tf.fill(tf.shape(text), tf.size(text))}
+
+        network = SimpleNamespace(architecture=Architecture(max_length=1024))
+        tokenizers = [SimpleNamespace(vocabulary_size=vocabulary_size)] * 2
+        functions = Counting(network, tokenizers, Decoding(beam_size, 1024)).functions
+        return (
+            functions["serving_default"](tf.constant(["ab " * words] * 300))["rows"].numpy().max()
+        )
+
+    assert rows_at_once(5, 8000, 20) == rows_at_once(1, 100_000, 5) == MAX_ROWS
+    assert 1 < rows_at_once(64, 100_000, 5) <= 5
+    assert 1 < rows_at_once(64, 100, 1000) <= 5
+    assert rows_at_once(64, 1_000_000, 5) == 1
 
 
 def test_text_cannot_spell_a_reserved_token(call):
