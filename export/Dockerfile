@@ -1,12 +1,14 @@
-# The official server, which has tensorflow-text's ops built in, and our two configs.
+# The official server, which has tensorflow-text's ops built in, and our config.
 # Mount the folder of versions at /models/translator.
 FROM tensorflow/serving:2.20.0
 
-COPY models.config batching.config /etc/serving/
+COPY models.config /etc/serving/
 
+# An export batches its own requests, so the server's batching stays off.
+# A request holds a thread while it waits, and the default of four for each core is soon used up.
 ENTRYPOINT ["tensorflow_model_server", \
     "--port=8500", \
     "--rest_api_port=8501", \
     "--model_config_file=/etc/serving/models.config", \
-    "--enable_batching=true", \
-    "--batching_parameters_file=/etc/serving/batching.config"]
+    "--grpc_max_threads=64", \
+    "--rest_api_num_threads=64"]

@@ -4,30 +4,47 @@ import dataclasses
 import importlib.metadata
 import json
 import os
-import re
 from collections.abc import Iterator
 from typing import Any
 
 import keras
+import numpy as np
 import sentencepiece
 import tensorflow as tf
 
-from ss_keras.errors import InputError, check_version
+from ss_keras import export_folders, verification
+from ss_keras.errors import InputError
+from ss_keras.export_format import FORMAT_VERSION, GRAPH, MANIFEST, WARM_UP, read_manifest, reason
+from ss_keras.merging import merged
 from ss_keras.network import Network
 from ss_keras.signatures import MAX_INPUT_BYTES, Decoding, Signatures
 from ss_keras.tokenizer import Tokenizer, text_ops
-
-FORMAT_VERSION = 1
-GRAPH = "saved_model.pb"
-MANIFEST = "assets.extra/ss_keras_manifest.json"
-WARM_UP = "assets.extra/tf_serving_warmup_requests"
 
 
 def write(
     path: str, network: Network, tokenizers: tuple[Tokenizer, Tokenizer], decoding: Decoding
 ) -> None:
-    """Writes the signatures, the warm-up requests and, last of all, the manifest."""
-    signatures = Signatures(network, tokenizers, decoding).functions
+    """Writes an export aside, verifies it, and only then puts it in place of any at `path`."""
+    try:
+        weights = network.encoder.weights + network.decoder.weights
+        if not all(np.isfinite(weight.numpy()).all() for weight in weights):
+            raise verification.Fault(verification.NOT_FINITE)
+        with (
+            export_folders.os_errors(f"Cannot write the export {path}"),
+            export_folders.replacing(export_folders.as_folder(path)) as partial,
+        ):
+            _write_files(partial, network, tokenizers, decoding)
+            read_manifest(partial)
+            verification.check(partial)
+    except verification.Fault as fault:
+        raise InputError(f"The model cannot be exported: {fault}") from fault
+
+
+def _write_files(
+    path: str, network: Network, tokenizers: tuple[Tokenizer, Tokenizer], decoding: Decoding
+) -> None:
+    functions = Signatures(network, tokenizers, decoding).functions
+    signatures = {name: merged(name, function) for name, function in functions.items()}
     # Only what inference reads. A Keras model would bring its optimizer along.
     root = tf.Module()
     root.weights = [weight.value for weight in network.encoder.weights + network.decoder.weights]
@@ -49,17 +66,14 @@ def write(
             "sentencepiece": sentencepiece.__version__,
         },
     }
-    try:
-        tf.saved_model.save(root, path, signatures)
-        tf.io.gfile.makedirs(tf.io.gfile.join(path, os.path.dirname(MANIFEST)))
-        with tf.io.TFRecordWriter(tf.io.gfile.join(path, WARM_UP)) as writer:
-            for record in _warm_up_records(signatures, tokenizers):
-                writer.write(record)
-        with tf.io.gfile.GFile(tf.io.gfile.join(path, MANIFEST), "w") as file:
-            # A setting may be a NumPy number, which `json` does not know.
-            file.write(json.dumps(manifest, indent=2, default=lambda x: x.item()) + "\n")
-    except tf.errors.OpError as error:
-        raise OSError(f"Cannot write the export {path}: {reason(error)}") from error
+    tf.saved_model.save(root, path, signatures)
+    tf.io.gfile.makedirs(tf.io.gfile.join(path, os.path.dirname(MANIFEST)))
+    with tf.io.TFRecordWriter(tf.io.gfile.join(path, WARM_UP)) as writer:
+        for record in _warm_up_records(signatures, tokenizers):
+            writer.write(record)
+    with tf.io.gfile.GFile(tf.io.gfile.join(path, MANIFEST), "w") as file:
+        # A setting may be a NumPy number, which `json` does not know.
+        file.write(json.dumps(manifest, indent=2, default=lambda x: x.item()) + "\n")
 
 
 def _warm_up_records(
@@ -82,29 +96,12 @@ def is_saved_model(path: str) -> bool:
     return bool(tf.io.gfile.exists(tf.io.gfile.join(path, GRAPH)))
 
 
-def read_manifest(path: str) -> dict[str, Any]:
-    try:
-        with tf.io.gfile.GFile(tf.io.gfile.join(path, MANIFEST), "rb") as file:
-            manifest = dict(json.loads(file.read()))
-    except (tf.errors.OpError, ValueError, TypeError) as error:
-        raise InputError(
-            f"{path} is damaged or is not an ss_keras export: {MANIFEST} is missing or unreadable."
-        ) from error
-    check_version(f"The export {path}", manifest.get("format_version"), FORMAT_VERSION)
-    return manifest
-
-
 def load(path: str) -> Any:
     """The loaded SavedModel, whose `signatures` work for as long as it is kept."""
     read_manifest(path)
     text_ops()
     try:
+        verification.check_weights(path)
         return tf.saved_model.load(path)
     except Exception as error:  # TensorFlow raises a dozen kinds for a damaged file.
         raise InputError(f"The export {path} is damaged: {reason(error)}") from error
-
-
-def reason(error: Exception) -> str:
-    """One line of an error's text, without the names of TensorFlow's functions and nodes."""
-    text = re.sub(r"\{\{.*?\}\}|\[Op:.*", "", str(error))
-    return text.strip().partition("\n")[0].strip()

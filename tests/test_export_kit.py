@@ -17,7 +17,7 @@ from pathlib import Path
 import grpc
 import pytest
 import tensorflow as tf
-from google.protobuf import text_format, wrappers_pb2
+from google.protobuf import text_format
 from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
 from tensorflow_serving.config.model_server_config_pb2 import ModelServerConfig
 from toy import toy_pairs
@@ -35,13 +35,6 @@ def model_config():
     return model
 
 
-def batching_config():
-    """tensorflow-serving-api has no BatchingParameters, so each field is parsed on its own."""
-    text = re.sub("#.*", "", (KIT / "batching.config").read_text())
-    fields = [re.fullmatch(r"(\w+) \{(.*)\}", line) for line in text.splitlines() if line]
-    return {f[1]: text_format.Parse(f[2], wrappers_pb2.Int64Value()).value for f in fields}
-
-
 def server_command():
     entry_point = (KIT / "Dockerfile").read_text().partition("ENTRYPOINT")[2]
     return json.loads(entry_point.replace("\\\n", ""))
@@ -51,16 +44,11 @@ def test_the_configs_agree_with_each_other():
     model, compose = model_config(), (KIT / "compose.yaml").read_text()
     assert model.model_platform == "tensorflow"
     assert f"target: {model.base_path}\n" in compose
-    assert set(batching_config()) == {
-        "max_batch_size",
-        "batch_timeout_micros",
-        "max_enqueued_batches",
-    }
     flags = dict(flag.split("=") for flag in server_command()[1:])
-    assert flags["--enable_batching"] == "true"
+    assert not [flag for flag in flags if "batching" in flag]
+    assert flags["--grpc_max_threads"] == flags["--rest_api_num_threads"] == "64"
     *copied, folder = re.search("COPY (.*)", (KIT / "Dockerfile").read_text())[1].split()
-    configs = [flags["--model_config_file"], flags["--batching_parameters_file"]]
-    assert configs == [folder + name for name in copied]
+    assert [flags["--model_config_file"]] == [folder + name for name in copied]
     assert re.findall(r':(\d+)"', compose) == [flags["--port"], flags["--rest_api_port"]]
 
 
@@ -80,8 +68,6 @@ class FakeServer(prediction_service_pb2_grpc.PredictionServiceServicer):
             self.release.wait()
         if model != model_config().name:
             raise LookupError(f"Servable not found: {model}")
-        if len(inputs["text"]) > batching_config()["max_batch_size"]:
-            raise LookupError("The request is larger than a batch")
         return self.loaded.signatures[signature](**{k: tf.constant(x) for k, x in inputs.items()})
 
     def Predict(self, request, context):
@@ -147,8 +133,7 @@ def run_client(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("kind", ["rest", "grpc"])
-def test_a_client_translates_more_lines_than_fit_a_batch(run_client, ports, trained, kind):
-    assert len(LINES) > batching_config()["max_batch_size"]
+def test_a_client_translates_more_lines_than_it_sends_at_once(run_client, ports, trained, kind):
     assert run_client(kind, ports[kind], "--timeout=120") == trained.translate(LINES)
 
 
@@ -178,7 +163,6 @@ def is_available(port):
 )
 def test_the_clients_against_tensorflow_model_server(run_client, trained, exported, tmp_path):
     shutil.copytree(exported, tmp_path / "base" / "1")
-    shutil.copy(KIT / "batching.config", tmp_path)
     config = (KIT / "models.config").read_text()
     (tmp_path / "models.config").write_text(
         config.replace(model_config().base_path, str(tmp_path / "base"))

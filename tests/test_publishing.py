@@ -1,4 +1,7 @@
+import itertools
+import json
 import os
+import re
 import resource
 import shutil
 import signal
@@ -15,15 +18,28 @@ import tensorflow as tf
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 from toy import toy_model
 
-from ss_keras import InputError, publishing, saved_model
+from ss_keras import InputError, publishing, saved_model, verification
 from ss_keras.publishing import publish, resolve, verify
 from ss_keras.tokenizer import valid_utf8
+from ss_keras.translating import Translator
 
 SIGNATURES = ("serving_default", "greedy", "n_best", "score", "align")
 
 
 def contents(folder):
-    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+    gfile = tf.io.gfile
+    paths = (f"{parent}/{name}" for parent, _, names in gfile.walk(folder) for name in names)
+    return {
+        path.removeprefix(f"{folder}/"): gfile.GFile(path, "rb").read()
+        for path in filter(gfile.exists, paths)
+    }
+
+
+def put(folder, files):
+    for name, content in files.items():
+        tf.io.gfile.makedirs(os.path.dirname(f"{folder}/{name}"))
+        with tf.io.gfile.GFile(f"{folder}/{name}", "wb") as file:
+            file.write(content)
 
 
 @pytest.fixture
@@ -36,18 +52,9 @@ def base(exported, tmp_path):
 @pytest.fixture
 def quick(corpus, exported, monkeypatch):
     """A model whose export is a copy, and is not verified: for the tests of placing it."""
-
-    def export(self, path, **settings):
-        tf.io.gfile.makedirs(f"{path}/assets")
-        for name, content in contents(exported).items():
-            tf.io.gfile.makedirs(os.path.dirname(f"{path}/{name}"))
-            with tf.io.gfile.GFile(f"{path}/{name}", "wb") as file:
-                file.write(content)
-
-    model = toy_model(corpus)
-    monkeypatch.setattr(type(model), "export", export)
-    monkeypatch.setattr(publishing, "verify", lambda path: None)
-    return model
+    monkeypatch.setattr(saved_model, "_write_files", lambda path, *_: put(path, contents(exported)))
+    monkeypatch.setattr(verification, "check", lambda path: None)
+    return toy_model(corpus)
 
 
 def test_publish_adds_the_next_version_with_its_settings(trained, base, exported):
@@ -80,8 +87,9 @@ def test_two_exports_that_want_one_number_both_get_one(quick, base, exported, mo
     both_have_chosen, rename, tried = threading.Barrier(2), tf.io.gfile.rename, []
 
     def rename_together(source, target):
-        tried.append(os.path.basename(target))
-        if tried[-1] == "2":
+        if (name := os.path.basename(target)).isdigit():
+            tried.append(name)
+        if name == "2":
             both_have_chosen.wait(60)
         rename(source, target)
 
@@ -113,7 +121,7 @@ def test_a_killed_publish_leaves_the_base_servable(base, exported, quick, monkey
     assert (left / saved_model.GRAPH).exists()
     assert not left.name.isdigit()
     assert contents(base / "1") == contents(exported)
-    assert verify(base)["path"] == str(base / "1")
+    assert resolve(base) == str(base / "1")
 
     assert publish(quick, base) == str(base / "2")
     assert left.exists(), "it might belong to an export that is still running"
@@ -135,12 +143,83 @@ def test_a_write_that_runs_out_of_room_leaves_nothing(corpus, base, exported):
     assert contents(base / "1") == contents(exported)
 
 
-def test_a_diverged_model_does_not_go_live(corpus, base):
+def test_a_diverged_model_does_not_go_live(corpus, base, exported):
     model = toy_model(corpus, beam_size=1)
     model.decoder.output_bias.assign(np.full(model.decoder.output_bias.shape, np.nan))
     with pytest.raises(InputError, match=r"Nothing was published.*not finite"):
         publish(model, base)
+    with pytest.raises(InputError, match="not finite"):
+        model.export(base / "1")
     assert os.listdir(base) == ["1"]
+    assert contents(base / "1") == contents(exported)
+
+
+OLD = {
+    saved_model.GRAPH: b"old graph",
+    saved_model.MANIFEST: b"old manifest",
+    "variables/variables.index": b"old index",
+    "variables/variables.data-00001-of-00002": b"an old shard",
+}
+THEIRS = dict.fromkeys(("notes.txt", "variables/list.csv", "assets.extra/card.md"), b"keep")
+
+
+@pytest.fixture(params=["disk", "store"])
+def folder(request, tmp_path):
+    name = f"{tmp_path.parent.name}-{tmp_path.name}"
+    return str(tmp_path / "model") if request.param == "disk" else f"ram://{name}/model"
+
+
+@pytest.mark.parametrize("before", [{}, OLD, THEIRS, OLD | THEIRS])
+def test_export_replaces_an_export_and_no_other_file(quick, exported, folder, before):
+    put(folder, before)
+    quick.export(folder)
+    assert contents(folder) == contents(exported) | {k: before[k] for k in THEIRS if k in before}
+
+
+def test_export_keeps_a_link_and_the_working_folder(quick, exported, tmp_path, monkeypatch):
+    put(tmp_path / "real", OLD)
+    (tmp_path / "link").symlink_to("real")
+    monkeypatch.chdir(tmp_path / "real")
+    for path in (tmp_path / "link", "."):
+        quick.export(path)
+    assert (tmp_path / "link").is_symlink()
+    assert contents(".") == contents(exported)
+
+
+def test_an_export_that_fails_verification_leaves_the_old_one(quick, folder, monkeypatch):
+    def refuse(path):
+        assert contents(folder).items() >= OLD.items()
+        raise verification.Fault("the signature greedy fails")
+
+    put(folder, OLD)
+    monkeypatch.setattr(verification, "check", refuse)
+    with pytest.raises(InputError, match="greedy fails"):
+        quick.export(folder)
+    assert contents(folder) == OLD
+
+
+def test_a_failure_at_any_move_leaves_the_old_export(quick, exported, folder, monkeypatch):
+    rename = tf.io.gfile.rename
+
+    def move(*arguments):
+        if next(moves) in failing:
+            raise tf.errors.UnavailableError(None, None, "the store is down")
+        rename(*arguments)
+        found = {name: x for name, x in contents(folder).items() if name[0] != "."}
+        assert saved_model.GRAPH not in found or found == OLD | THEIRS, "a mixture could load"
+
+    put(folder, OLD | THEIRS)
+    monkeypatch.setattr(tf.io.gfile, "rename", move)
+    for turn in range(len(OLD) + len(contents(exported))):
+        moves, failing = itertools.count(), [turn]
+        with pytest.raises(OSError, match="the store is down"):
+            quick.export(folder)
+        assert contents(folder) == OLD | THEIRS
+
+    moves, failing = itertools.count(), range(len(OLD) + 1, 100)
+    with pytest.raises(OSError, match="move the files under") as failure:
+        quick.export(folder)
+    assert contents(re.search(r"under (\S+) into", str(failure.value))[1]) == OLD
 
 
 def test_an_object_store_gets_the_graph_last_and_no_failed_version(
@@ -148,11 +227,11 @@ def test_an_object_store_gets_the_graph_last_and_no_failed_version(
 ):
     base, rename, moved = f"ram://{tmp_path.name}", tf.io.gfile.rename, []
 
-    def move(source, target):
+    def move(source, target, overwrite):
         if target == f"{base}/2/{saved_model.GRAPH}":
             raise tf.errors.UnavailableError(None, None, "the store is down")
-        rename(source, target)
-        moved.append(target)
+        rename(source, target, overwrite)
+        moved.extend([target] * (".partial" not in target))
 
     monkeypatch.setattr(tf.io.gfile, "rename", move)
     assert publish(quick, base) == f"{base}/1"
@@ -160,7 +239,35 @@ def test_an_object_store_gets_the_graph_last_and_no_failed_version(
     assert sorted(moved) == sorted(f"{base}/1/{name}" for name in contents(exported))
     with pytest.raises(OSError, match="the store is down"):
         publish(quick, base)
-    assert tf.io.gfile.listdir(base) == ["1"]
+    assert tf.io.gfile.listdir(base) == ["1", "2.withdrawn"]
+
+
+def test_the_next_publish_to_a_store_clears_a_killed_one(quick, exported, tmp_path):
+    base, whole = f"ram://{tmp_path.name}", contents(exported)
+    put(f"{base}/1", whole)
+    put(f"{base}/2", {name: x for name, x in whole.items() if name != saved_model.GRAPH})
+    put(f"{base}/3", THEIRS)
+    assert publish(quick, base) == resolve(base) == f"{base}/4"
+    assert tf.io.gfile.listdir(base) == ["1", "2.withdrawn", "3", "4"]
+    assert [contents(f"{base}/{number}") for number in (1, 3, 4)] == [whole, THEIRS, whole]
+
+
+@pytest.mark.parametrize("slow_at", ["variables/variables.index", saved_model.GRAPH])
+def test_a_publish_to_a_store_that_is_overtaken_still_ends_whole(
+    quick, exported, tmp_path, monkeypatch, slow_at
+):
+    base, rename, published = f"ram://{tmp_path.name}", tf.io.gfile.rename, []
+
+    def move(source, target, overwrite):
+        if target == f"{base}/1/{slow_at}":
+            published.append(publish(quick, base))
+        rename(source, target, overwrite)
+
+    monkeypatch.setattr(tf.io.gfile, "rename", move)
+    published.append(publish(quick, base))
+    assert published == [f"{base}/2", f"{base}/3"]
+    assert tf.io.gfile.listdir(base) == ["1.withdrawn", "2", "3"]
+    assert [contents(version) for version in published] == [contents(exported)] * 2
 
 
 def test_mistakes_are_refused_before_anything_is_written(quick, base, exported):
@@ -212,6 +319,37 @@ def test_verify_names_a_damaged_file(base, name, damage, message):
     damage(base / "1" / name)
     with pytest.raises(InputError, match=message):
         verify(base)
+
+
+def parts(value, place=()):
+    """The keys that lead to each part of a manifest."""
+    for key, inner in value.items() if isinstance(value, dict) else ():
+        yield (*place, key)
+        yield from parts(inner, (*place, key))
+
+
+def test_a_manifest_with_a_missing_or_ill_typed_part_is_refused(base):
+    file = base / "1" / saved_model.MANIFEST
+    text = (Path(__file__).parent / "stored/1/export/1" / saved_model.MANIFEST).read_text()
+    changes = [(keys, x) for keys in parts(json.loads(text)) for x in (..., True, [], [1])]
+    changes += [(("decoding", "beam_size"), x) for x in (0, 2.5, "5", None)]
+    for (*outer, key), value in [*changes, (("decoding", "length_penalty"), float("nan"))]:
+        manifest = json.loads(text)
+        part = manifest[outer[0]] if outer else manifest
+        part.pop(key)
+        part.update({} if value is ... else {key: value})
+        file.write_text(json.dumps(manifest))
+        for use in (verify, lambda path: Translator(str(path), None, None)):
+            with pytest.raises(InputError, match=f"is damaged.*{key.replace('_', '.')}"):
+                use(base)
+
+
+def test_an_export_with_weights_that_are_not_finite_is_refused(base):
+    diverged = tf.train.Checkpoint(weights=[tf.Variable([1.0, np.inf])])
+    diverged.write(str(base / "1" / "variables" / "variables"))
+    for use in (verify, lambda path: Translator(str(path), None, None)):
+        with pytest.raises(InputError, match="not finite"):
+            use(base)
 
 
 def on_gpu(x):

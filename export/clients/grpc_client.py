@@ -8,7 +8,7 @@ import grpc
 import tensorflow as tf
 from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
 
-MAX_ROWS = 32  # max_batch_size in batching.config
+MAX_ROWS = 32  # An export takes any number. This keeps a request well within its timeout.
 
 
 def translate(lines: list[bytes], channel: grpc.Channel, model: str, timeout: float) -> list[dict]:

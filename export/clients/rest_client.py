@@ -7,7 +7,7 @@ import sys
 import urllib.error
 import urllib.request
 
-MAX_ROWS = 32  # max_batch_size in batching.config
+MAX_ROWS = 32  # An export takes any number. This keeps a request well within its timeout.
 
 
 def translate(lines: list[str], address: str, model: str, timeout: float) -> list[dict]:
