@@ -50,7 +50,7 @@ for word in list(references)[100::200]:
     print(f"{word:18}{guesses[word]:32}{' or '.join(references[word])}")
 scores = ss_keras.score(list(guesses.values()), list(references.values()))
 print(
-    f"\nOn {len(references):,} held-out words: word error rate {scores.word_error_rate:.1f}%, "
+    f"\nOn {len(references):,} held-out words: {scores.sequence_error_rate:.1f}% wrong, "
     f"phoneme error rate {scores.symbol_error_rate:.1f}%"
 )
 

@@ -8,7 +8,6 @@ os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
 
 from ss_keras import feeding, plots, schedules
 from ss_keras.attention import Attention
-from ss_keras.callbacks import ScheduledSampling, TranslationScore
 from ss_keras.cell import ScheduledSamplingCell
 from ss_keras.checkpoint import Checkpoint
 from ss_keras.comparison import compare
@@ -20,10 +19,12 @@ from ss_keras.model import Seq2Seq
 from ss_keras.publishing import publish
 from ss_keras.run_length import RunLength
 from ss_keras.sampling import SamplingFlags
+from ss_keras.scheduled_sampling import ScheduledSampling
 from ss_keras.scoring import score
 from ss_keras.search import beam_search, greedy_search
 from ss_keras.sentence_loss import SentenceLoss
 from ss_keras.tokenizer import Tokenizer
+from ss_keras.translation_score import TranslationScore
 
 __all__ = [
     "Attention",

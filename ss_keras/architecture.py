@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ss_keras.errors import InputError, check_choice, check_number
-from ss_keras.presets import preset_named
+from ss_keras.presets import Preset, preset_named
+from ss_keras.scalars import plain
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,8 +28,11 @@ class Architecture:
     max_length: int = 250
     max_length_ratio: float | None = None
     rare_spaces: str = ""
-    # Not an option: it decides the wiring, the optimizer and the batch, which no option does.
+    # Not options. The preset decides the wiring, and the rest is what it held at the time.
     preset: str = "default"
+    usual_learning_rate: float = Preset().learning_rate
+    usual_batch_tokens: int = Preset().batch_tokens
+    usual_batch_size: int | None = None
 
     def __post_init__(self) -> None:
         preset_named(self.preset)
@@ -48,11 +52,14 @@ class Architecture:
     @classmethod
     def create(cls, preset: str = "default", **options: Any) -> "Architecture":
         """A preset with some options changed. `dropout` sets all four rates."""
-        options = _each_dropout(preset_named(preset).network) | _each_dropout(options)
+        chosen = preset_named(preset)
+        usual = {f"usual_{name}": getattr(chosen, name) for name in _USUAL}
+        options = usual | _each_dropout(chosen.network) | _each_dropout(options)
         known = [field.name for field in dataclasses.fields(cls)]
         if unknown := sorted(set(options) - set(known)):
-            raise InputError(f"Unknown option {unknown[0]!r}. The options are: {', '.join(known)}.")
-        return cls(preset=preset, **options)
+            names = ", ".join(name for name in known if name not in usual)
+            raise InputError(f"Unknown option {unknown[0]!r}. The options are: {names}.")
+        return cls(preset=preset, **dict(zip(options, plain(*options.values()), strict=True)))
 
     @property
     def paddle(self) -> bool:
@@ -63,6 +70,7 @@ MAX_BEAM_SIZE = 64
 MAX_LENGTH = 1024
 MAX_SAMPLES = 64
 DROPOUTS = ("source_dropout", "encoder_dropout", "target_dropout", "output_dropout")
+_USUAL = ("learning_rate", "batch_tokens", "batch_size")
 
 
 def _each_dropout(options: Mapping[str, Any]) -> dict[str, Any]:

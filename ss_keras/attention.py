@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from ss_keras.configurable import plain
 from ss_keras.errors import InputError, check_choice, check_number
+from ss_keras.scalars import plain
 from ss_keras.tensors import constant, project, softmax
 
 KINDS = ("additive", "dot")

@@ -7,7 +7,7 @@ import math
 import os
 import tempfile
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import IO
 
 import numpy as np
@@ -16,12 +16,16 @@ import tensorflow as tf
 from ss_keras.corpus import Corpus
 from ss_keras.errors import InputError
 from ss_keras.presets import BATCH_TOKENS
+from ss_keras.spaces import as_plain
 from ss_keras.tokenizer import END_ID, PADDING_ID, START_ID, Tokenizer
 
 MAX_BUCKETS = 6
 # A shape costs seconds to compile, so each has to be worth this many batches a pass.
 _BATCHES_PER_BUCKET = 20
 _CHUNK_PAIRS = 2000
+# A batch's padded sources hold at most this many times `batch_tokens`.
+_SOURCE_FACTOR = 8
+_ROWS_IN_ORDER = 32
 
 
 def permute(indices: np.ndarray, size: int, key: tuple[int, ...]) -> np.ndarray:
@@ -77,6 +81,7 @@ class Batches:
         batch_size: A fixed number of rows, in place of `batch_tokens`.
         row_multiple: Batches are padded to a multiple of this, to split evenly.
         usual_tokens: The default of `batch_tokens`, on all but a small corpus.
+        rare_spaces: White space that a source is read without.
     """
 
     def __init__(
@@ -88,18 +93,21 @@ class Batches:
         batch_size: int | None = None,
         row_multiple: int = 1,
         usual_tokens: int = BATCH_TOKENS,
+        rare_spaces: str = "",
     ) -> None:
         with tempfile.TemporaryFile() as spool:
-            histogram, num_chunks = _spool(corpus, tokenizers, max_length, spool)
+            histogram, num_chunks = _spool(
+                _chunks(corpus, tokenizers, rare_spaces), max_length, spool
+            )
             num_pairs, lengths = int(histogram.sum()), np.arange(len(histogram))
             _report_skipped(len(corpus), num_pairs, max_length)
             num_tokens = int(histogram.sum(0) @ lengths)
             # A small corpus gets smaller batches, so that an epoch still has some updates.
+            source_tokens = _SOURCE_FACTOR * (batch_tokens or usual_tokens)
             batch_tokens = batch_tokens or min(usual_tokens, max(64, num_tokens // 25))
             num_batches = num_pairs // batch_size if batch_size else num_tokens // batch_tokens
-            bucket_of = _choose_buckets(
-                histogram, min(MAX_BUCKETS, max(1, num_batches // _BATCHES_PER_BUCKET))
-            )
+            num_buckets = max(1, num_batches // _BATCHES_PER_BUCKET) + _has_outliers(histogram)
+            bucket_of = _choose_buckets(histogram, min(MAX_BUCKETS, num_buckets))
             self._buckets = [
                 self._new_bucket(histogram * (bucket_of == b)) for b in range(bucket_of.max() + 1)
             ]
@@ -110,7 +118,8 @@ class Batches:
             bucket.file.flush()
             mean_length = max(bucket.num_tokens / bucket.num_pairs, bucket.target_width / 2)
             # An even number halves with no row of padding.
-            rows = batch_size or max(1, 2 * round(batch_tokens / mean_length / 2))
+            rows = 2 * round(batch_tokens / mean_length / 2)
+            rows = batch_size or max(1, min(rows, source_tokens // bucket.source_width))
             bucket.num_batches = math.ceil(bucket.num_pairs / rows)
             rows = math.ceil(bucket.num_pairs / bucket.num_batches)
             bucket.rows = row_multiple * math.ceil(rows / row_multiple)
@@ -155,9 +164,7 @@ class Batches:
 
         def read(number: np.ndarray, slot: np.ndarray) -> tuple[np.ndarray, ...]:
             source, target = self.read(int(slot), None if seed is None else (seed, int(number)))
-            is_token = target != PADDING_ID
-            shifted = np.pad(target[:, :-1], ((0, 0), (1, 0)), constant_values=START_ID)
-            return source, shifted * is_token, target, is_token.astype(np.float32)
+            return source, _shifted(target), target, (target != PADDING_ID).astype(np.float32)
 
         @tf.autograph.experimental.do_not_convert
         def batch(number: tf.Tensor, slot: tf.Tensor) -> tuple:
@@ -187,14 +194,41 @@ class Batches:
         )
 
 
-def _spool(
-    corpus: Corpus, tokenizers: tuple[Tokenizer, Tokenizer], max_length: int, spool: IO[bytes]
-) -> tuple[np.ndarray, int]:
-    """Writes padded chunks of ids, and counts the pairs by [source length, target length]."""
-    histogram = np.zeros((max_length + 1, max_length + 1), np.int64)
-    pairs, num_chunks = iter(corpus), 0
+def in_order(
+    corpus: Corpus, tokenizers: tuple[Tokenizer, Tokenizer], max_length: int, rare_spaces: str
+) -> tuple[tf.data.Dataset, np.ndarray]:
+    """Batches `(x, y)` in the corpus's order and of one width, and which pairs were cut to fit."""
+    sides = [
+        tf.concat([tf.concat([ids, tf.fill([ids.nrows(), 1], END_ID)], 1) for ids in side], 0)
+        for side in zip(*_chunks(corpus, tokenizers, rare_spaces), strict=True)
+    ]
+    cut = np.flatnonzero(np.maximum(*(ids.row_lengths() for ids in sides)) > max_length)
+    source, target = (ids[:, :max_length].to_tensor().numpy() for ids in sides)
+    rows = {"source": source, "decoder_input": _shifted(target)}, target
+    return tf.data.Dataset.from_tensor_slices(rows).batch(_ROWS_IN_ORDER), cut
+
+
+def _shifted(target: np.ndarray) -> np.ndarray:
+    later = np.pad(target[:, :-1], ((0, 0), (1, 0)), constant_values=START_ID)
+    return later * (target != PADDING_ID)
+
+
+def _chunks(
+    corpus: Corpus, tokenizers: tuple[Tokenizer, Tokenizer], rare_spaces: str
+) -> Iterator[tuple[tf.RaggedTensor, tf.RaggedTensor]]:
+    pairs = iter(corpus)
     while chunk := list(itertools.islice(pairs, _CHUNK_PAIRS)):
-        sides = [t.tokenize([pair[side] for pair in chunk]) for side, t in enumerate(tokenizers)]
+        sources, targets = map(list, zip(*chunk, strict=True))
+        yield (
+            tokenizers[0].tokenize(as_plain(sources, rare_spaces)),
+            tokenizers[1].tokenize(targets),
+        )
+
+
+def _spool(chunks: Iterator[tuple], max_length: int, spool: IO[bytes]) -> tuple[np.ndarray, int]:
+    """Writes padded chunks of ids, and counts the pairs by [source length, target length]."""
+    histogram, num_chunks = np.zeros((max_length + 1, max_length + 1), np.int64), 0
+    for sides in chunks:
         lengths = np.stack([ids.row_lengths().numpy() + 1 for ids in sides])
         fits = lengths.max(0) <= max_length
         if not fits.any():
@@ -216,6 +250,15 @@ def _report_skipped(num_pairs: int, num_kept: int, max_length: int) -> None:
         logging.getLogger("ss_keras").warning(
             "Skipped %d of %d pairs, which have %s.", num_pairs - num_kept, num_pairs, reason
         )
+
+
+def _has_outliers(histogram: np.ndarray) -> bool:
+    """Whether a few pairs are so long that a shape of their own repays its compile."""
+    for counts in (histogram.sum(0), histogram.sum(1)):
+        nearly_all = np.searchsorted(np.cumsum(counts), 0.98 * counts.sum())
+        if np.flatnonzero(counts)[-1] > 2 * nearly_all:
+            return True
+    return False
 
 
 def _choose_buckets(histogram: np.ndarray, num_buckets: int) -> np.ndarray:

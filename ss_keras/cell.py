@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from ss_keras import feeding
 from ss_keras.attention import Attention, Memory
-from ss_keras.configurable import plain
 from ss_keras.errors import InputError, check_choice, check_number
+from ss_keras.scalars import plain
 from ss_keras.tensors import constant, lookup, project, rms_normalize, softmax
 
 # The name of the operation that gives the logits, by which they can be found in a graph.

@@ -18,11 +18,12 @@ from typing import Any
 import keras
 import numpy as np
 
-from ss_keras import distribute, storage
-from ss_keras.errors import InputError, check_number, check_unchanged, check_version
+from ss_keras import distribute, migrations, storage
+from ss_keras.errors import InputError, check_number, check_unchanged, check_version, local_path
+from ss_keras.optimizer import updaters
 from ss_keras.run_length import RunLength
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE_NAME = "checkpoint.keras"
 _STATE = "ss_keras_checkpoint.json"
 # What EarlyStopping, ReduceLROnPlateau and ModelCheckpoint remember from one epoch to the next.
@@ -52,7 +53,7 @@ class Checkpoint(keras.callbacks.Callback):
     def __init__(self, folder: str | os.PathLike[str], every_minutes: float = 3) -> None:
         super().__init__()
         check_number("every_minutes", every_minutes, 0)
-        self.folder, self.every_minutes = Path(folder), every_minutes
+        self.folder, self.every_minutes = local_path("folder", folder), every_minutes
         self._path = self.folder / FILE_NAME
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -131,15 +132,18 @@ class Checkpoint(keras.callbacks.Callback):
 
     def _identify(self) -> dict[str, Any]:
         """What must not change within a run, by the names that a refusal gives."""
-        model, optimizer = self.model, self.model.optimizer
-        optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+        model, run, optimizers = self.model, self._run, updaters(self.model.optimizer)
+        configs = [{"optimizer": type(x).__name__, **x.get_config()} for x in optimizers]
         identity = {
-            **self._run.data,
-            "batches in an epoch": self._run.epoch_steps,
+            **(run.origin.identity() if run.origin else {"batches in an epoch": run.epoch_steps}),
             **model.get_config(),
-            "optimizer": type(optimizer).__name__,
-            **optimizer.get_config(),
-            "micro_batches": model._micro_batches,
+            **{
+                name + f" of optimizer {index + 1}" * bool(index): value
+                for index, config in enumerate(configs)
+                for name, value in config.items()
+                if name != "name"
+            },
+            "loss_weights": model._loss_weight,
             "loss": keras.saving.serialize_keras_object(model.loss),
             "feed": keras.saving.serialize_keras_object(model.decoder.feed),
             "schedule": None,
@@ -200,13 +204,20 @@ class Checkpoint(keras.callbacks.Callback):
         self._saved_at = time.monotonic()
 
     def _resume(self, state: dict[str, Any]) -> None:
-        optimizer = self.model.optimizer
-        rate, has_run = optimizer.learning_rate.numpy(), bool(optimizer.iterations.numpy())
+        def rates() -> list[float]:
+            return [float(x.learning_rate.numpy()) for x in updaters(self.model.optimizer)]
+
+        before, has_run = rates(), bool(self.model.optimizer.iterations.numpy())
+        for callback in self._run.callbacks:
+            if hasattr(callback, "_adopt"):
+                callback._adopt(state["identity"])
+        self._identity = self._identify()
         if has_run:
             # This optimizer has been running, so a callback may have moved its rate.
-            self._identity["learning_rate"] = state["identity"]["learning_rate"]
+            stored = state["identity"].items()
+            self._identity |= {k: v for k, v in stored if k.startswith("learning_rate")}
         check_unchanged(self.folder, state["identity"], self._identity)
-        with storage.opening(self._path) as archive:
+        with storage.opening(self._path, _remedy(self.folder)) as archive:
             self.model.load_weights(self._path)
             for name, callback in self._callbacks().items():
                 if saved := state["callbacks"].get(name):
@@ -216,9 +227,9 @@ class Checkpoint(keras.callbacks.Callback):
                 if f"{name}.npz" in archive.namelist():
                     callback.best_weights = list(np.load(archive.open(f"{name}.npz")).values())
         run = self._run
-        if has_run and optimizer.learning_rate.numpy() != rate:
-            _log.warning("The learning rate is the checkpoint's again, and not %g.", rate)
-        if not run.data:
+        if has_run and rates() != before:
+            _log.warning("The learning rate is the checkpoint's again, and not %g.", before[0])
+        if not run.origin:
             _log.warning(
                 "The dataset is not straight from `make_dataset`, so a change of data goes "
                 "unnoticed, and a shuffle of your own is not replayed."
@@ -235,15 +246,19 @@ class Checkpoint(keras.callbacks.Callback):
         self._metrics = state["metrics"] if run.first_batch else []
 
 
-def read_state(folder: Path) -> dict[str, Any] | None:
+def _remedy(folder: Path) -> str:
+    return f"Restore it from a copy, or delete it to start the run in {folder} anew."
+
+
+def read_state(folder: Path, remedy: str = "") -> dict[str, Any] | None:
     """What the checkpoint in `folder` says of its run, if there is one."""
     path = folder / FILE_NAME
     if not path.exists():
         return None
-    with storage.opening(path) as archive:
+    with storage.opening(path, remedy or _remedy(folder)) as archive:
         state = dict(json.loads(archive.read(_STATE)))
-    check_version(str(path), state.get("format_version"), FORMAT_VERSION)
-    return state
+        check_version(str(path), state.get("format_version"), FORMAT_VERSION)
+        return migrations.checkpoint_state(state)
 
 
 def forget(folder: Path, names: Collection[str]) -> None:

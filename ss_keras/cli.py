@@ -6,6 +6,7 @@ What needs TensorFlow is imported inside the commands, so that help and mistakes
 import dataclasses
 import importlib.metadata
 import inspect
+import itertools
 import json
 import logging
 import shlex
@@ -18,7 +19,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ss_keras.corpus import read_lines
+from ss_keras.corpus import Corpus, read_lines
+from ss_keras.defaults import Defaults
 from ss_keras.errors import InputError
 from ss_keras.options import overlay, recipe_settings, settings_for
 from ss_keras.settings import DATA, Pairs, Settings, flag
@@ -100,19 +102,37 @@ def _root(
 @_with_options(Settings)
 def train(context: typer.Context, config: Config = None, **options: Any) -> None:
     """Train a model, or resume the run in --output."""
-    settings = settings_for(_typed_options(context, options))
-    if settings.output is None:
+    typed = _typed_options(context, options)
+    settings = settings_for(typed)
+    if (folder := settings.output) is None:
         raise InputError(f"Give {flag('output')}, the folder for this run.")
-    data = settings.read_data()
+    corpus, valid = settings.read_data()
+    _show_first_pair(corpus)
     context.obj.load_tensorflow()
-    from ss_keras import run_folder, training
+    from ss_keras import checkpoint, run_folder, training
 
-    best = training.train(settings, settings.output, data, context.obj.began).best
-    _log.info(
-        f"The best model is from step {best['step']}, with a greedy validation "
-        f"{settings.monitor} of {best[f'val_{settings.monitor}']:.2f}."
-    )
-    print(settings.output / run_folder.MODEL)
+    defaults = run_folder.stored_defaults(folder) or Defaults.fitting(settings, corpus, not valid)
+    settings = settings_for(typed, defaults.preset)
+    data = (corpus, valid) if valid else defaults.hold_out(corpus)
+    best = training.train(settings, defaults, folder, data, context.obj.began).best
+    monitor = defaults.fill(settings).monitor
+    result = f"a greedy validation {monitor} of {best[f'val_{monitor}']:.2f}"
+    if best["step"]:
+        kind = "kept" if defaults.keeps_latest else "best"
+        _log.info(f"The {kind} model is from step {best['step']}, with {result}.")
+    else:
+        _log.warning(
+            f"Nothing beat the starting model beyond noise, so it is kept, with {result}. The "
+            f"fine-tuned one is {folder / checkpoint.FILE_NAME}. More validation pairs can show a "
+            "smaller gain."
+        )
+    print(folder / run_folder.MODEL)
+
+
+def _show_first_pair(corpus: Corpus) -> None:
+    """So that the user sees a header that was taken for data, or columns the wrong way round."""
+    source, target = (x[:100] + "..." * bool(x[100:]) for x in next(iter(corpus)))
+    _log.info(f"The first pair: {source!r} -> {target!r}")
 
 
 def _typed_options(context: Any, options: dict[str, Any]) -> dict[str, Any]:
@@ -169,8 +189,10 @@ def compare(
     recipe_settings(recipes, shared)  # Refuses a wrong one before the slow part.
     if options["output"] is None:
         raise InputError(f"Give {flag('output')}, the folder for this comparison.")
-    files = Settings(**{name: options[name] for name in DATA})
-    data, test = files.read_data(), (test_source, test_target, test_pairs)
+    files = Settings(**{name: options[name] for name in (*DATA, "output")})
+    (corpus, valid), test = files.read_data(), (test_source, test_target, test_pairs)
+    _show_first_pair(corpus)
+    data = (corpus, valid) if valid else Defaults().hold_out(corpus)
     test_corpus = files.read("test_", test) if any(test) else None
     context.obj.load_tensorflow()
     from ss_keras import comparison, comparison_report
@@ -238,28 +260,52 @@ def evaluate(
         str | None, typer.Option(help="BLEU's tokenizer: 13a, intl, zh, char or none.")
     ] = None,
     lowercase: Annotated[bool, typer.Option("--lowercase", help="Ignore letter case.")] = False,
+    merge: Annotated[
+        bool, typer.Option(help="Take the rows of one source as one, with several references.")
+    ] = True,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     **options: Any,
 ) -> None:
-    """Score a model's translations. A source on several rows has several references."""
-    from ss_keras.scoring import score
+    """Score a model's translations."""
+    from ss_keras.scoring import merged_signature, score
 
-    references = Pairs(**options).read().references()
+    corpus = Pairs(**options).read()
+    _show_first_pair(corpus)
+    references = corpus.references()
     score(["a"], ["a"], tokenize=tokenize)  # Refuses a wrong name before the slow part.
     context.obj.load_tensorflow()
     from ss_keras.translating import Translator
 
     chunks = Translator(model, beam, length_penalty).translate(references)
-    translations = [line for chunk in chunks for line in chunk]
-    scores = score(translations, list(references.values()), tokenize=tokenize, lowercase=lowercase)
+    translations = dict(zip(references, itertools.chain.from_iterable(chunks), strict=True))
+    rows: list[Any] = list(references.items() if merge else corpus)
+    scores = score(
+        [translations[source] for source, _ in rows],
+        [targets for _, targets in rows],
+        tokenize=tokenize,
+        lowercase=lowercase,
+    )
+    scores = dataclasses.replace(
+        scores,
+        bleu_signature=merged_signature(scores.bleu_signature, len(corpus), len(rows)),
+        chrf_signature=merged_signature(scores.chrf_signature, len(corpus), len(rows)),
+    )
+    is_merged = len(rows) < len(corpus)
     if as_json:
-        print(json.dumps({**dataclasses.asdict(scores), "sources": len(references)}))
+        counts = {"rows": len(corpus), "sources": len(references), "merged": is_merged}
+        print(json.dumps(dataclasses.asdict(scores) | counts))
         return
-    print(f"BLEU               {scores.bleu:6.2f}  {scores.bleu_signature}")
-    print(f"chrF               {scores.chrf:6.2f}  {scores.chrf_signature}")
-    print(f"Word error rate    {scores.word_error_rate:6.2f}  (% of rows that match no reference)")
-    print(f"Symbol error rate  {scores.symbol_error_rate:6.2f}")
-    print(f"Length ratio       {scores.length_ratio:6.2f}")
+    print(f"BLEU                 {scores.bleu:6.2f}  {scores.bleu_signature}")
+    print(f"chrF                 {scores.chrf:6.2f}  {scores.chrf_signature}")
+    print(f"Sequence error rate  {scores.sequence_error_rate:6.2f}  (% of rows that are wrong)")
+    print(f"Symbol error rate    {scores.symbol_error_rate:6.2f}")
+    print(f"Character error rate {scores.character_error_rate:6.2f}")
+    print(f"Length ratio         {scores.length_ratio:6.2f}")
+    if is_merged:
+        print(
+            f"{len(corpus):,} rows were merged into {len(rows):,} sources, some with several "
+            "references. --no-merge scores line by line."
+        )
 
 
 @app.command()

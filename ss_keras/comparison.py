@@ -13,14 +13,15 @@ from typing import Any
 from ss_keras import comparison_report, run_folder, significance, storage
 from ss_keras.architecture import MAX_BEAM_SIZE
 from ss_keras.corpus import Corpus
-from ss_keras.errors import InputError, check_number, check_version
+from ss_keras.errors import InputError, check_number, check_version, local_path
 from ss_keras.forking import Runs
-from ss_keras.options import as_flags, recipe_settings
+from ss_keras.options import as_flags, recipe_settings, settings_for
+from ss_keras.overlap import report_overlap
 from ss_keras.recipes import schedule
-from ss_keras.scoring import score
-from ss_keras.settings import DEFAULT_EPOCHS, MONITORS, Settings
+from ss_keras.scoring import merged_signature, score
+from ss_keras.settings import LENGTHS, MONITORS, Settings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RESULTS, PAGE = "comparison.json", "comparison.html"
 # Apart from the run folders, which a fork copies whole.
 CACHE = "translations"
@@ -68,15 +69,23 @@ def compare(
         check_number("beam_size", beam_size, 1, MAX_BEAM_SIZE, whole=True)
     if os.environ.get("TF_CONFIG"):
         raise InputError("A comparison runs on one machine. Unset TF_CONFIG.")
-    chosen = recipe_settings(recipes, settings)
+    recipe_settings(recipes, settings)  # Refuses a wrong one before anything is read.
+    folder = local_path("output", output)
+    _check_folder(folder)
+    length: dict[str, Any] = {name: settings.get(name) for name in LENGTHS}
+    runs = Runs(folder / "runs", (train, valid), Settings(**length))
+    asked = recipe_settings(
+        recipes, settings, lambda own: settings_for(own, runs.defaults(settings_for(own)).preset)
+    )
+    chosen = {name: runs.defaults(recipe).fill(recipe) for name, recipe in asked.items()}
     plan = {
         name: [dataclasses.replace(recipe, seed=recipe.seed + i) for i in range(seeds)]
         for name, recipe in chosen.items()
     }
-    entries = [_describe(name, recipe) for name, recipe in chosen.items()]
-    folder = Path(output)
-    _check_folder(folder)
-    runs = Runs(folder / "runs", (train, valid), list(itertools.chain(*plan.values())))
+    runs.planned = list(itertools.chain(*plan.values()))
+    entries = [_describe(name, asked[name], recipe) for name, recipe in chosen.items()]
+    if test:
+        report_overlap(train, test.references(), "test")
     splits = {"valid": valid} | ({"test": test} if test else {})
     searches = {"greedy": 1} | ({} if beam_size == 1 else {"beam": beam_size})
     outputs: dict[tuple[str, str], dict[str, list[list[str]]]] = {
@@ -89,7 +98,7 @@ def compare(
             for key, lines in _translations(runs, run, splits, searches, folder / CACHE).items():
                 outputs[key][name].append(lines)
             entry["runs"].append(_describe_run(run, runs.folder(run), folder))
-        monitor = next(iter(chosen.values())).monitor
+        monitor = str(next(iter(chosen.values())).monitor)
         tables = [
             {"split": split, "search": search}
             | _judge(outputs[split, search], list(splits[split].references().values()), monitor)
@@ -100,14 +109,14 @@ def compare(
         results = {
             "format_version": FORMAT_VERSION,
             "monitor": monitor,
-            "seeds": seeds,
+            "seeds": int(seeds),
             "data": {"train": len(train)} | {name: len(pairs) for name, pairs in splits.items()},
             "recipes": entries,
             "tables": tables,
             "recommendation": {
                 "recipe": best,
                 "search": deciding["search"],
-                "flags": as_flags(chosen[best]),
+                "flags": as_flags(asked[best]),
             },
             "examples": _examples(valid, outputs["valid", deciding["search"]]),
         }
@@ -136,17 +145,17 @@ def _read(path: Path, kind: type) -> Any:
         raise InputError(f"{path} is damaged. Delete it, and start again.") from error
 
 
-def _describe(name: str, settings: Settings) -> dict[str, Any]:
+def _describe(name: str, asked: Settings, settings: Settings) -> dict[str, Any]:
     return {
         "name": name,
-        "flags": as_flags(settings),
+        "flags": as_flags(asked),
         "schedule": repr(schedule(settings)),
         "runs": [],
     }
 
 
 def _describe_run(settings: Settings, run: Path, output: Path) -> dict[str, Any]:
-    rows = [json.loads(line) for line in (run / run_folder.METRICS).read_text().splitlines()]
+    rows = run_folder.read_metrics(run)
     last = max(
         (row for row in rows if "teacher_forcing_probability" in row), key=lambda row: row["step"]
     )
@@ -170,7 +179,7 @@ def _share_run(settings: Settings, last: dict[str, Any]) -> float:
         return min(1, last["seconds"] / (60 * settings.minutes))
     if settings.steps:
         return last["step"] / settings.steps
-    return last["epoch"] / (settings.epochs or DEFAULT_EPOCHS)
+    return last["epoch"] / settings.epochs
 
 
 def _translations(
@@ -216,7 +225,10 @@ def _judge(
         )
     first = next(iter(scores.values()))[0]
     return {
-        "signatures": {"bleu": first.bleu_signature, "chrf": first.chrf_signature},
+        "signatures": {
+            name: merged_signature(signature, sum(map(len, references)), len(references))
+            for name, signature in (("bleu", first.bleu_signature), ("chrf", first.chrf_signature))
+        },
         "significance_level": level,
         "scores": {
             name: {

@@ -12,8 +12,9 @@ from ss_keras import plots
 _LABELS = {
     "bleu": "BLEU",
     "chrf": "chrF",
-    "word_error_rate": "word error rate",
+    "sequence_error_rate": "sequence error rate",
     "symbol_error_rate": "symbol error rate",
+    "character_error_rate": "character error rate",
     "length_ratio": "length ratio",
 }
 _STYLE = """
@@ -102,7 +103,7 @@ def _tables(table: dict[str, Any], monitor: str) -> tuple[Rows, Rows]:
 
 def _method(results: dict[str, Any]) -> str:
     test = (
-        "sacreBLEU's paired bootstrap gives p below "
+        "a paired randomisation test over the sentences gives p below "
         f"{results['tables'][0]['significance_level']:.3g}"
     )
     if results["seeds"] == 1:

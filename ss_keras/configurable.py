@@ -1,25 +1,10 @@
-"""The base of the small objects that a model saves by their arguments, and those arguments."""
+"""The base of the small objects that a model saves by their arguments."""
 
 from typing import Any, Self
 
 import keras
-import numpy as np
-import tensorflow as tf
 
 register = keras.saving.register_keras_serializable("ss_keras")
-
-
-def plain(*arguments: Any) -> list[Any]:
-    """The arguments, with a Python value for each scalar of NumPy or TensorFlow.
-
-    Such a scalar would bring its own dtype into a graph, and cannot be written as JSON.
-    """
-    return [np.asarray(x).item() if _is_scalar(x) else x for x in arguments]
-
-
-def _is_scalar(x: Any) -> bool:
-    has_value = isinstance(x, np.generic | np.ndarray | tf.Tensor) and not tf.is_symbolic_tensor(x)
-    return has_value and x.shape == ()
 
 
 class Configurable:

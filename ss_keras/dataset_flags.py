@@ -3,12 +3,49 @@
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
-from ss_keras import randomness, schedules
+from ss_keras import origin, randomness, schedules
 from ss_keras.errors import InputError, check_choice, check_number
 from ss_keras.sampling import eligible_positions, toss
+
+
+class FlagCount(keras.callbacks.Callback):
+    """How far a dataset's schedule has come. `Seq2Seq.fit` takes it along, for a resume."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen = {"batches": 0, "tokens": 0}
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._epoch_start: dict[str, int] | None = None
+        self._has_begun = False
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        first_batch = self.model._run_length.first_batch
+        counts = self.model.sampling_flags.counts
+        # A model that has only been teacher-forced, in a run of its own, starts the schedule anew.
+        if not self._has_begun and (epoch or first_batch or counts.sampled_tokens):
+            # The batches before `first_batch` are read again, and skipped.
+            self.seen = self._epoch_start or {
+                "batches": max(0, counts.batches - first_batch),
+                "tokens": counts.tokens,
+            }
+        elif not self._has_begun and not counts.batches:
+            self.seen = dict.fromkeys(self.seen, 0)
+        self._has_begun, self._epoch_start = True, dict(self.seen)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if self.model._run_length.batch == self.model._run_length.epoch_steps:
+            self._epoch_start = dict(self.seen)
+
+    def _get_state(self) -> dict[str, Any]:
+        return {"epoch_start": self._epoch_start}
+
+    def _set_state(self, state: dict[str, Any]) -> None:
+        self._epoch_start = state["epoch_start"]
 
 
 def append_flags(
@@ -21,7 +58,8 @@ def append_flags(
 ) -> tf.data.Dataset:
     """Adds flags to each batch of a dataset, as PaddlePaddle's reader does.
 
-    The schedule's count goes on from one pass over the dataset to the next.
+    The schedule's count goes on from one pass over the dataset to the next. In a `Seq2Seq`, it
+    also goes on after a resume.
 
     Args:
         dataset: Batches `x`, `(x, y)` or `(x, y, weights)`. A dict `x` gains `"flags"`. A tuple
@@ -45,9 +83,10 @@ def append_flags(
             "A dataset does not know how long the run is. Give the schedule a `length`, or use "
             "the ScheduledSampling callback in place of `append_flags`."
         )
-    seen = {"batches": 0, "tokens": 0}
+    count = FlagCount()
 
     def advance(num_tokens: np.ndarray) -> tuple[np.float32, np.int64]:
+        seen = count.seen
         now = np.float32(schedules.probability_at(schedule, seen[unit])), np.int64(seen["batches"])
         seen["batches"] += 1
         seen["tokens"] += int(num_tokens)
@@ -61,7 +100,7 @@ def append_flags(
         eligible = eligible_positions(tokens, padding_id)
         now = tf.numpy_function(advance, [tf.math.count_nonzero(eligible)], (tf.float32, tf.int64))
         probability, batch = (tf.reshape(x, []) for x in now)
-        flags = toss(eligible, probability, randomness.fold(seed, batch))
+        flags = toss(eligible, probability, randomness.fold(int(seed), batch))
         return tf.ensure_shape(flags, tokens.shape)
 
     def extend(x: Any, *rest: Any) -> Any:
@@ -74,4 +113,5 @@ def append_flags(
             x = (*x, draw(x[-1]))
         return (x, *rest) if rest else x
 
-    return dataset.map(tf.autograph.experimental.do_not_convert(extend))
+    flagged = dataset.map(tf.autograph.experimental.do_not_convert(extend))
+    return origin.attach(flagged, count, origin.own_note(dataset, origin.Origin))

@@ -14,26 +14,52 @@ import tensorflow as tf
 from ss_keras.errors import InputError
 
 T = TypeVar("T")
+_ROLES = ("chief", "worker")
 
 
 def choose_strategy() -> tf.distribute.Strategy:
     """The workers in `TF_CONFIG` if it is set, and otherwise all the GPUs of this machine."""
     if config := os.environ.get("TF_CONFIG"):
-        try:
-            job = json.loads(config)
-            job["cluster"][job["task"]["type"]][job["task"]["index"]]
-        except (ValueError, LookupError, TypeError) as error:
-            raise InputError(
-                'TF_CONFIG must be JSON such as {"cluster": {"worker": ["a:2222", "b:2222"]}, '
-                f'"task": {{"type": "worker", "index": 0}}}}. Received: {config}'
-            ) from error
-        return tf.distribute.MultiWorkerMirroredStrategy()
+        _check_job(config)
+        return _strategy(None)
     for kind in ("GPU", "CPU"):
         if devices := tf.config.list_logical_devices(kind):
             break
     if len(devices) > 1:
-        return tf.distribute.MirroredStrategy([device.name for device in devices])
+        return _strategy(tuple(device.name for device in devices))
     return tf.distribute.get_strategy()
+
+
+@functools.cache
+def _strategy(devices: tuple[str, ...] | None) -> tf.distribute.Strategy:
+    """One for the process: a second would number its collectives as the first did."""
+    if devices is None:
+        return tf.distribute.MultiWorkerMirroredStrategy()
+    return tf.distribute.MirroredStrategy(list(devices))
+
+
+def _check_job(config: str) -> None:
+    try:
+        job = json.loads(config)
+        role, index = job["task"]["type"], job["task"]["index"]
+        roles = [role, *job["cluster"]]
+        if set(roles) <= set(_ROLES) and index not in range(len(job["cluster"][role])):
+            raise IndexError(index)
+    except (ValueError, LookupError, TypeError) as error:
+        raise InputError(
+            'TF_CONFIG must be JSON such as {"cluster": {"worker": ["a:2222", "b:2222"]}, '
+            f'"task": {{"type": "worker", "index": 0}}}}. Received: {config}'
+        ) from error
+    for role in roles:
+        _check_role(role)
+
+
+def _check_role(role: str | None) -> None:
+    if role not in (None, *_ROLES):
+        raise InputError(
+            f"TF_CONFIG has the role {role!r}. Every process trains, and the chief also validates, "
+            'so the only roles are "worker" and "chief".'
+        )
 
 
 @contextlib.contextmanager
@@ -59,7 +85,11 @@ def has_workers(strategy: tf.distribute.Strategy) -> bool:
 
 
 def is_chief(strategy: tf.distribute.Strategy) -> bool:
-    return not has_workers(strategy) or bool(strategy.extended.should_checkpoint)
+    if not has_workers(strategy):
+        return True
+    # TensorFlow would make an evaluator a second chief.
+    _check_role(getattr(strategy.cluster_resolver, "task_type", None))
+    return bool(strategy.extended.should_checkpoint)
 
 
 def greatest(strategy: tf.distribute.Strategy, values: Sequence[float]) -> list[float]:

@@ -2,8 +2,11 @@
 
 import difflib
 import math
+import os
+import re
 from collections.abc import Collection
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any
 
 
@@ -45,6 +48,16 @@ def check_number(
         wanted = " and ".join(f"{words} {n}" for words, n in bounds.items() if n is not None)
         noun = "a whole number" if whole else "a number"
         raise InputError(f"`{name}` must be {noun}, {wanted}. Received: {value!r}")
+
+
+def local_path(name: str, path: str | os.PathLike[str]) -> Path:
+    """Refuses an address such as gs://bucket/run, of which `Path` would make a folder `gs:`."""
+    if scheme := re.match(r"([a-z][a-z0-9+.-]+):/", os.fspath(path), re.IGNORECASE):
+        raise InputError(
+            f"`{name}` must be a local path, not a {scheme[1]}:// address. Write to a disk or a "
+            "mounted bucket, and copy the result afterwards."
+        )
+    return Path(path)
 
 
 def check_version(what: str, found: Any, newest: int) -> None:

@@ -5,8 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from ss_keras.configurable import Configurable, plain, register
+from ss_keras.configurable import Configurable, register
 from ss_keras.errors import InputError, check_number
+from ss_keras.scalars import plain
 
 __all__ = ["Argmax", "Feed", "Mixture", "RandomToken", "Sample", "WordDropout"]
 

@@ -2,6 +2,7 @@
 
 import base64
 import dataclasses
+import logging
 import math
 import os
 from collections.abc import Iterable, Sequence
@@ -11,22 +12,27 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ss_keras import distribute, saved_model
+from ss_keras import batching, distribute, freezing, migrations, origin, saved_model, text_kind
 from ss_keras.architecture import Architecture
-from ss_keras.batching import Batches
 from ss_keras.corpus import Corpus
 from ss_keras.errors import InputError, check_number, check_version
 from ss_keras.network import Network
 from ss_keras.presets import preset_named
+from ss_keras.scalars import plain
 from ss_keras.signatures import LENGTH_MARGIN, Decoding, Signatures, run_signature, warn_of_cuts
+from ss_keras.spaces import as_plain, rare_spaces
 from ss_keras.tokenizer import Tokenizer
 from ss_keras.trainer import Trainer
 from ss_keras.vocabulary import make_tokenizer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # Vocabularies are learned from a sample, so that memory does not follow the corpus.
 _VOCABULARY_SAMPLE = 100_000
 _LAYER_ARGUMENTS = ("name", "dtype", "trainable")
+# Of two kinds of vocabulary, the later one serves both sides.
+_SHARED_KINDS = ("symbols", "characters", "subwords")
+
+_log = logging.getLogger("ss_keras")
 
 
 @keras.saving.register_keras_serializable("ss_keras")
@@ -59,7 +65,7 @@ class Seq2Seq(Trainer):
         options.setdefault("name", "seq2seq")
         layer = {name: options.pop(name) for name in _LAYER_ARGUMENTS if name in options}
         sizes = (source_tokenizer.vocabulary_size, target_tokenizer.vocabulary_size)
-        super().__init__(sizes, Architecture.create(preset, **options), seed, **layer)
+        super().__init__(sizes, Architecture.create(preset, **options), *plain(seed), **layer)
         self.source_tokenizer, self.target_tokenizer = source_tokenizer, target_tokenizer
         self._inference = _Inference(self)
 
@@ -80,7 +86,8 @@ class Seq2Seq(Trainer):
         Args:
             corpus: The training pairs.
             source_vocabulary: `"subwords"`, `"characters"`, `"symbols"` (separated by spaces),
-                or the path of your own SentencePiece model. By default the preset's.
+                or the path of your own SentencePiece model. By default the preset's. That is
+                subwords, or else letters or symbols for a corpus of words or short phrases.
             target_vocabulary: Likewise.
             shared_vocabulary: Learns one vocabulary from both sides.
             vocabulary_size: The most ids a side. By default it follows the size of the corpus.
@@ -91,12 +98,19 @@ class Seq2Seq(Trainer):
         # Refuses a wrong option before the slow part.
         network = {k: options[k] for k in options.keys() - {"seed", *_LAYER_ARGUMENTS}}
         preset = preset_named(Architecture.create(**network).preset)
-        if source_vocabulary is None:
-            source_vocabulary = preset.source_vocabulary
-        if target_vocabulary is None:
-            target_vocabulary = preset.target_vocabulary
-        sources, targets = map(list, zip(*corpus._sample(_VOCABULARY_SAMPLE), strict=True))
-        rest = (len(corpus), vocabulary_size, placeholders)
+        sample = corpus._sample(_VOCABULARY_SAMPLE)
+        sources, targets = map(list, zip(*sample, strict=True))
+        kinds: Any = source_vocabulary, target_vocabulary
+        if None in kinds:
+            usual = preset.source_vocabulary, preset.target_vocabulary
+            if preset.follows_data and not vocabulary_size:
+                usual = _fitting_kinds(corpus, kinds, shared_vocabulary)
+            kinds = tuple(u if k is None else k for k, u in zip(kinds, usual, strict=True))
+        source_vocabulary, target_vocabulary = kinds
+        spaces = options.setdefault("rare_spaces", rare_spaces(sources))
+        sources = [text.decode() for text in as_plain(sources, spaces).numpy()]
+        (size,) = plain(vocabulary_size)
+        rest = (len(corpus), size, placeholders)
         if not shared_vocabulary:
             source = make_tokenizer(source_vocabulary, sources, *rest)
             target = make_tokenizer(target_vocabulary, targets, *rest)
@@ -144,23 +158,21 @@ class Seq2Seq(Trainer):
                 check_number(name, value, 1, whole=True)
         if batch_tokens and batch_size:
             raise InputError("Give `batch_tokens` or `batch_size`, not both.")
-        preset = preset_named(self.architecture.preset)
-        if not batch_tokens:
-            batch_size = batch_size or preset.batch_size
-        replicas = self.distribute_strategy.num_replicas_in_sync
-        batches = Batches(
+        made = origin.Origin(corpus, *plain(batch_tokens, batch_size, shuffle))
+        a = self.architecture
+        batches = batching.Batches(
             corpus,
             self._tokenizers,
-            self.architecture.max_length,
-            batch_tokens,
-            batch_size,
-            replicas,
-            preset.batch_tokens,
+            a.max_length,
+            made.batch_tokens,
+            None if batch_tokens else made.batch_size or a.usual_batch_size,
+            self.distribute_strategy.num_replicas_in_sync,
+            a.usual_batch_tokens,
+            a.rare_spaces,
         )
-        dataset = batches.dataset(self.seed if shuffle else None, self._pass_number)
-        # For a checkpoint to recognise.
-        dataset._ss_keras_data = {"the training data": corpus._summary, "shuffle": shuffle}
-        return dataset
+        return origin.attach(
+            batches.dataset(self.seed if shuffle else None, self._pass_number), made
+        )
 
     def translate(
         self, lines: Iterable[str], *, beam_size: int | None = None, length_penalty: float = 1.0
@@ -173,6 +185,9 @@ class Seq2Seq(Trainer):
             length_penalty: A translation's log-probability is divided by its length to this power.
         """
         translations, cut = run_signature(self._signature(beam_size, length_penalty), lines)
+        # NaN weights give no other sign, and a look at them all would slow every call.
+        if (cut or "" in translations) and not self._is_finite():
+            raise InputError("Some of the model's weights are NaN or infinite. Train it again.")
         warn_of_cuts(cut)
         return translations
 
@@ -190,13 +205,31 @@ class Seq2Seq(Trainer):
         return self._inference.signature(self._decoding(beam_size, length_penalty))
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        """Translations for strings, and teacher-forced logits for batches of ids."""
-        rows = x.numpy() if tf.is_tensor(x) else x
-        if isinstance(rows, str | list | tuple | np.ndarray) and all(
-            isinstance(row, str | bytes) for row in rows
-        ):
-            return np.array(self.translate(rows), dtype=object)
+        """Translations for strings, and teacher-forced logits for pairs or for batches of ids."""
+        if _holds_text(x):
+            return np.array(self.translate(x), dtype=object)
+        if made := origin.own_note(x, origin.Origin):
+            x, cut = self._in_order(made.corpus)
+            if len(cut):
+                raise InputError(
+                    f"Pair {cut[0] + 1} has more than {self.architecture.max_length} tokens on a "
+                    "side, so there can be no row for each pair. Leave such pairs out."
+                )
+        elif isinstance(x, Corpus) or origin.any_note(x, origin.Origin) is not None:
+            raise InputError(
+                "`predict` takes strings, or `make_dataset(corpus)` itself, for which it gives one "
+                "row for each pair. A dataset that is made from that has lost the pairs' order."
+            )
         return super().predict(x, *args, **kwargs)
+
+    def _in_order(self, corpus: Corpus) -> tuple[tf.data.Dataset, np.ndarray]:
+        a = self.architecture
+        return batching.in_order(corpus, self._tokenizers, a.max_length, a.rare_spaces)
+
+    def _pair_losses(self, corpus: Corpus) -> list[float]:
+        """The teacher-forced loss of each pair, summed over its tokens."""
+        losses = self._inference.losses
+        return distribute.outside_strategy(lambda: losses(self._in_order(corpus)[0]))
 
     def export(
         self,
@@ -210,7 +243,8 @@ class Seq2Seq(Trainer):
     ) -> None:
         """Writes a SavedModel that takes strings and returns strings.
 
-        To put one where a server is watching, use `ss_keras.publish`.
+        It is written aside and verified, and only then replaces an export at `filepath`. To put
+        one where a server is watching, use `ss_keras.publish`.
 
         Args:
             filepath: The folder to write.
@@ -237,6 +271,7 @@ class Seq2Seq(Trainer):
             "format_version": FORMAT_VERSION,
             "name": self.name,
             "trainable": self.trainable,
+            "frozen": freezing.frozen_parts(self),
             "dtype": self.dtype_policy.name,
             "seed": self.seed,
             **dataclasses.asdict(self.architecture),
@@ -246,11 +281,16 @@ class Seq2Seq(Trainer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
-        config = dict(config)
-        check_version("The model", config.pop("format_version", None), FORMAT_VERSION)
+        check_version("The model", config.get("format_version"), FORMAT_VERSION)
+        config = dict(migrations.model_config(config))
+        del config["format_version"]
+        frozen = config.pop("frozen", None)
         models = [config.pop(f"{side}_tokenizer") for side in ("source", "target")]
         tokenizers = {model: Tokenizer(base64.b64decode(model)) for model in set(models)}
-        return cls(tokenizers[models[0]], tokenizers[models[1]], **config)
+        model = cls(tokenizers[models[0]], tokenizers[models[1]], **config)
+        if frozen is not None:
+            freezing.freeze_only(model, frozen)
+        return model
 
 
 class _Inference:
@@ -260,6 +300,7 @@ class _Inference:
         self._model = model
         self._copy: Network | None = None
         self._signatures: dict[Decoding, Any] = {}
+        self._row_losses: Any = None
 
     def network(self) -> Network:
         """The model itself or, if it is distributed or of mixed precision, a plain float32 copy."""
@@ -272,6 +313,14 @@ class _Inference:
         self._copy.set_weights(model.get_weights())
         return self._copy
 
+    def losses(self, batches: tf.data.Dataset) -> list[float]:
+        network = self.network()
+        if self._row_losses is None:
+            spec = tf.TensorSpec([None, None], tf.int32)
+            inputs = [{"source": spec, "decoder_input": spec}, spec]
+            self._row_losses = tf.function(network._row_losses, inputs, autograph=False)
+        return [loss for batch in batches for loss in self._row_losses(*batch).numpy().tolist()]
+
     def signature(self, decoding: Decoding) -> Any:
         network = distribute.outside_strategy(self.network)
         if decoding not in self._signatures:
@@ -280,6 +329,28 @@ class _Inference:
                 functions["serving_default"].get_concrete_function
             )
         return self._signatures[decoding]
+
+
+def _fitting_kinds(corpus: Corpus, given: tuple[Any, Any], is_shared: bool) -> tuple[Any, Any]:
+    """The vocabularies that suit the text, on each side for which none is `given`."""
+    kinds = text_kind.fitting_vocabularies(corpus._sample(text_kind.SAMPLE_PAIRS), len(corpus))
+    if is_shared:
+        kinds = (given[0] or given[1] or max(kinds, key=_SHARED_KINDS.index),) * 2
+    source, target = given[0] or kinds[0], given[1] or kinds[1]
+    _log.log(
+        logging.INFO if set(kinds) == {"subwords"} else logging.WARNING,
+        f"The vocabularies follow the text: {source} for the source, and {target} for the target.",
+    )
+    return source, target
+
+
+def _holds_text(x: Any) -> bool:
+    """Batches of ids are dicts, so anything else is for `translate` to take or to refuse."""
+    if isinstance(x, tf.data.Dataset):
+        return getattr(x.element_spec, "dtype", None) == tf.string
+    if isinstance(x, tuple) and x and isinstance(x[0], dict):
+        return False
+    return isinstance(x, str | bytes | list | tuple) or hasattr(x, "shape")
 
 
 def _check_corpus(corpus: Any) -> None:

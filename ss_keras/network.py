@@ -3,6 +3,7 @@
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from ss_keras import randomness
@@ -69,6 +70,9 @@ class Network(keras.Model):
         """Float32 logits `[batch, time, vocabulary]` for a batch from `make_dataset`."""
         return self._logits(self._decode(*self._draw(inputs, training)))
 
+    def _is_finite(self) -> bool:
+        return all(np.isfinite(weight.numpy()).all() for weight in self.weights)
+
     def _draw(
         self, inputs: dict[str, tf.Tensor], training: bool
     ) -> tuple[dict[str, tf.Tensor], tf.Tensor | None]:
@@ -132,6 +136,11 @@ class Network(keras.Model):
 
     def _logits(self, decoded: Decoded) -> tf.Tensor:
         return self.decoder._logits(swap_time_and_batch(decoded.features))
+
+    def _row_losses(self, x: dict[str, tf.Tensor], targets: tf.Tensor) -> tf.Tensor:
+        decoded = self._decode({**x, "flags": tf.zeros_like(targets)}, key=None)
+        losses = tf.where(targets != PADDING_ID, self._cross_entropy(decoded, targets), 0.0)
+        return tf.reduce_sum(losses, 1)
 
     def _cross_entropy(
         self, decoded: Decoded, targets: tf.Tensor, smoothing: tf.Tensor | None = None

@@ -6,10 +6,9 @@ import keras
 import tensorflow as tf
 
 from ss_keras.architecture import Architecture
-from ss_keras.presets import preset_named
 
 _WARM_UP_SHARE = 0.03
-_DECAY_SHARE = 0.6
+DECAY_SHARE = 0.6
 _LAST_PHASE_RATE = 0.1
 
 
@@ -36,7 +35,7 @@ class RunAdam(keras.optimizers.Adam):
     def follow(self, before: float, after: float, limit: float = 1.0) -> None:
         """Sets the rate for a step that takes the run's share from `before` to `after`."""
         if self.follows_run:
-            factor = min(limit, after / _WARM_UP_SHARE, (1 - before) / _DECAY_SHARE)
+            factor = min(limit, after / _WARM_UP_SHARE, (1 - before) / DECAY_SHARE)
             self.factor.assign(max(0.0, factor))
 
     def update_step(self, gradient: tf.Tensor, variable: Any, learning_rate: tf.Tensor) -> None:
@@ -56,7 +55,7 @@ def default_optimizer(
     architecture: Architecture, last_phase: bool = False, **changes: Any
 ) -> RunAdam:
     """The preset's recipe, with `changes` to Adam's arguments. The last phase has a lower rate."""
-    recipe: dict[str, Any] = {"learning_rate": preset_named(architecture.preset).learning_rate}
+    recipe: dict[str, Any] = {"learning_rate": architecture.usual_learning_rate}
     if architecture.paddle:
         recipe |= {"follows_run": False, "l2": 1e-5}
     else:
@@ -65,3 +64,9 @@ def default_optimizer(
     if last_phase:
         recipe["learning_rate"] *= _LAST_PHASE_RATE
     return RunAdam(**recipe)
+
+
+def updaters(optimizer: keras.optimizers.Optimizer) -> list[Any]:
+    """The optimizers that change the weights, inside those that scale a loss or share them out."""
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    return list(getattr(optimizer, "optimizers", [optimizer]))

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ss_keras.errors import InputError, did_you_mean
@@ -60,12 +60,16 @@ def _chosen(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def settings_for(options: Mapping[str, Any]) -> Settings:
-    """The run that `options` ask for, with their preset's choices where they make none."""
+def settings_for(options: Mapping[str, Any], preset: Mapping[str, Any] | None = None) -> Settings:
+    """The run that `options` ask for, with their preset's choices where they make none.
+
+    A stored run gives the choices that its `preset` had when it began.
+    """
     options = _chosen(options)
     # A schedule alone is the whole recipe.
     dropped = LAST_PHASE if "schedule" in options and "sentence_steps" not in options else ()
-    kept = {k: v for k, v in _preset_of(options).run.items() if k not in dropped}
+    preset = _preset_of(options).run if preset is None else preset
+    kept = {k: v for k, v in preset.items() if k not in dropped}
     return Settings(**overlay(kept, options))
 
 
@@ -89,7 +93,9 @@ def _default_recipes(shared: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def recipe_settings(
-    recipes: Mapping[str, Mapping[str, Any]] | None, shared: Mapping[str, Any]
+    recipes: Mapping[str, Mapping[str, Any]] | None,
+    shared: Mapping[str, Any],
+    settle: Callable[[Mapping[str, Any]], Settings] = settings_for,
 ) -> dict[str, Settings]:
     """The settings of each recipe in a comparison. A recipe's own win over the `shared` ones."""
     shared = _chosen(shared)
@@ -113,10 +119,11 @@ def recipe_settings(
             options = overlay(shared, _chosen(own))
             if has_phase and not _has_last_phase(options):
                 options["sentence_steps"] = 0  # The phase's other options are for other recipes.
-            chosen[name] = settings_for(options)
+            chosen[name] = settle(options)
         except InputError as error:
             raise InputError(f"In the recipe {name!r}, {error}") from None
-    if len(monitors := sorted({settings.monitor for settings in chosen.values()})) > 1:
+    monitors = sorted({s.monitor or "the default" for s in chosen.values()})
+    if len(monitors) > 1:
         raise InputError(
             f"The presets are judged by {' and '.join(monitors)}. Give one --monitor for all."
         )

@@ -1,6 +1,6 @@
 """The presets. Each holds only what it changes; docs/training.md describes them.
 
-Stored runs and models refer to a preset by name, so new values need a new name.
+A model and a run record the values that they took from one, so these may change.
 """
 
 from collections.abc import Mapping
@@ -9,6 +9,17 @@ from typing import Any, NamedTuple
 from ss_keras.errors import check_choice
 
 BATCH_TOKENS = 1100
+# The optimizer with which a trained model goes on. Under so large an epsilon, a weight moves only
+# as far as its gradient asks. Under the usual one, each would move by the whole rate, and a few
+# hundred pairs would wear down all that they do not mention.
+FINE_TUNING = {
+    "learning_rate": 1e-3,
+    "epsilon": 5e-3,
+    "global_clipnorm": 1,
+    "follows_run": True,
+    "matrix_decay": 0.0,
+    "l2": 0.0,
+}
 
 
 class Preset(NamedTuple):
@@ -19,10 +30,11 @@ class Preset(NamedTuple):
     batch_size: int | None = None  # in place of `batch_tokens`
     learning_rate: float = 3e-3
     run: Mapping[str, Any] = {}  # options of `ss-keras train`
+    follows_data: bool = False  # Words and short phrases get other vocabularies.
 
 
 PRESETS = {
-    "default": Preset(),
+    "default": Preset(follows_data=True),
     "small_corpus": Preset(
         network={"dropout": 0.35},
         batch_tokens=1500,
@@ -35,7 +47,7 @@ PRESETS = {
         target_vocabulary="symbols",
         batch_tokens=2000,
         learning_rate=1.5e-3,
-        run={"epochs": 20, "monitor": "word_error_rate", "schedule": "none"},
+        run={"epochs": 20, "monitor": "sequence_error_rate", "schedule": "none"},
     ),
     "paddle": Preset(
         network={

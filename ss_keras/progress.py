@@ -54,7 +54,9 @@ class ProgressBar(keras.callbacks.Callback):
         self._recent.append((run.step_ended - self._began[0], tokens))
         # The median leaves out the steps that compiled a new shape.
         seconds, tokens_a_step = (statistics.median(x) for x in zip(*self._recent, strict=True))
-        left = seconds * min(run._steps_left, run.epochs * run.epoch_steps - run.step)
+        left = seconds * min(
+            run._steps_left, (run.epochs - run.epoch) * run.epoch_steps - run.batch
+        )
         left = min(left, 60 * run.minutes - run.seconds) if run.minutes else left
         place = "last phase" if self.model._sentence_loss else f"epoch {run.epoch + 1}"
         text = f"{place}  {describe(logs, '  ')}  "

@@ -6,8 +6,8 @@ import keras
 
 from ss_keras import feeding, run_folder, schedules, storage
 from ss_keras.architecture import DROPOUTS
-from ss_keras.callbacks import default_schedule
 from ss_keras.corpus import Corpus
+from ss_keras.defaults import Defaults
 from ss_keras.model import Seq2Seq
 from ss_keras.optimizer import default_optimizer
 from ss_keras.sentence_loss import SentenceLoss
@@ -23,12 +23,13 @@ _FEEDS: dict[str, Any] = {
 
 
 def schedule(settings: Settings) -> schedules.Schedule:
+    """The schedule of settings that `Defaults.fill` has completed."""
     kind = settings.schedule
     if kind == "none":
         return schedules.Constant(1.0)
     if settings.decay_a is not None:
         return schedules.from_paddle(kind or "linear", settings.decay_a, settings.decay_b or 0)
-    config = (schedules.Linear() if kind else default_schedule()).get_config()
+    config = schedules.Linear().get_config()
     floor = config["floor"] if settings.floor is None else settings.floor
     start = config["start"] if settings.decay_start is None else settings.decay_start
     if kind == "constant":
@@ -37,8 +38,8 @@ def schedule(settings: Settings) -> schedules.Schedule:
     return curves.get(kind or "", schedules.Linear)(floor, start=start)
 
 
-def new_model(settings: Settings, corpus: Corpus) -> Seq2Seq:
-    options = settings.given("seed", *SHAPE, *ADJUSTABLE, *VOCABULARY)
+def new_model(settings: Settings, defaults: Defaults, corpus: Corpus) -> Seq2Seq:
+    options = {**defaults.model, **settings.given("seed", *SHAPE, *ADJUSTABLE, *VOCABULARY)}
     options["dtype"] = PRECISIONS[settings.precision]
     if not settings.init_from:
         return Seq2Seq.from_corpus(corpus, placeholders=options.pop("placeholder", ()), **options)
@@ -51,9 +52,13 @@ def new_model(settings: Settings, corpus: Corpus) -> Seq2Seq:
     return model
 
 
-def compile_model(model: Seq2Seq, settings: Settings, last_phase: bool = False) -> None:
+def compile_model(
+    model: Seq2Seq, settings: Settings, defaults: Defaults, last_phase: bool = False
+) -> None:
     rate = settings.sentence_learning_rate if last_phase else None
     changes: dict[str, Any] = settings.given("learning_rate")
+    if not changes and not last_phase:
+        changes |= defaults.optimizer
     if settings.averaging and not last_phase:
         changes |= {"use_ema": True, "ema_momentum": settings.averaging}
     optimizer = default_optimizer(model.architecture, last_phase, **changes)

@@ -1,6 +1,7 @@
 """Where a run stands, which the learning rate and the schedules follow."""
 
 import contextlib
+import logging
 import math
 from time import monotonic
 from typing import Any
@@ -9,10 +10,9 @@ import keras
 
 from ss_keras import distribute
 from ss_keras.errors import InputError, check_number
-from ss_keras.optimizer import RunAdam
-
-# On the clock, compiling can use up the warm-up's share of the run, so it also counts steps.
-_CLOCK_WARM_UP_STEPS = 50
+from ss_keras.learning_rate import RateCurve
+from ss_keras.origin import Origin
+from ss_keras.scalars import plain
 
 
 class RunLength(keras.callbacks.Callback):
@@ -36,7 +36,7 @@ class RunLength(keras.callbacks.Callback):
             check_number("steps", steps, 1, whole=True)
         if minutes is not None:
             check_number("minutes", minutes, above=0)
-        self.steps, self.minutes = steps, minutes
+        self.steps, self.minutes = plain(steps, minutes)
         self.epoch = self.batch = self.step = 0
         # The batches of this epoch that were trained on before a resume.
         self.first_batch = 0
@@ -45,7 +45,7 @@ class RunLength(keras.callbacks.Callback):
         # What `Seq2Seq.fit` was given, for a checkpoint to read.
         self.fixed_epoch_steps = False
         self.callbacks: list[keras.callbacks.Callback] = []
-        self.data: dict[str, Any] = {}
+        self.origin: Origin | None = None
         # `Seq2Seq.fit` closes this, even after an error.
         self.cleanup = contextlib.ExitStack()
 
@@ -59,21 +59,23 @@ class RunLength(keras.callbacks.Callback):
         self._began = monotonic()
         self._seconds_at_start = self.seconds = self.seconds_before
         self._resumed_seconds = self._reserved = 0.0
-        self._restore_rate()
+        # Not zero if the epochs before a resume had another number of batches.
+        self._step_offset = 0
+        self.rate = RateCurve(self.model.optimizer, self.callbacks)
+        if self.may_stop_early and self.rate.follows_run():
+            self.rate.report_span(self.planned)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self.epoch, self.batch = epoch, self.first_batch
         if self.epoch_steps:
-            self.step = epoch * self.epoch_steps + self.batch
+            self.step = epoch * self.epoch_steps + self.batch + self._step_offset
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if self.first_batch and self.batch == self.epoch_steps:
             raise StopIteration  # How `fit` learns that a resumed epoch is a shorter one.
-        if (optimizer := self._run_adam) and self._has_known_end:
-            limit = (self.step + 1) / _CLOCK_WARM_UP_STEPS if self.minutes else 1
-            optimizer.follow(
-                self._share(), self._share(self.model.steps_per_execution), min(1, limit)
-            )
+        if self.rate.follows_run() and self._has_known_end:
+            shares = self._share(), self._share(self.model.steps_per_execution)
+            self.rate.follow(*shares, self.step if self.minutes else None)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         done = min(self.first_batch + batch + 1, self.epoch_steps or math.inf) - self.batch
@@ -92,20 +94,30 @@ class RunLength(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self.first_batch = 0
         self.epoch_steps = self.epoch_steps or self.batch
+        if logs is not None:
+            logs.update(self.rate.logs())
 
     def on_train_end(self, logs: Any = None) -> None:
+        has_stopped = self.model.stop_training and not self._is_over
+        if has_stopped and self.rate.follows_run() and self._has_known_end:
+            self.rate.report_stop(self._share())
         self.model._run_length = None
-        self._restore_rate()
+        self.rate.restore()
 
     @property
-    def _run_adam(self) -> RunAdam | None:
-        optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
-        return optimizer if isinstance(optimizer, RunAdam) else None
+    def may_stop_early(self) -> bool:
+        """Whether a callback waits only so long for a better score."""
+        return any(
+            isinstance(x, keras.callbacks.EarlyStopping) or getattr(x, "stops_early", False)
+            for x in self.callbacks
+        )
 
-    def _restore_rate(self) -> None:
-        """A run's rate ends near zero, where steps that follow no run would learn nothing."""
-        if optimizer := self._run_adam:
-            optimizer.factor.assign(1.0)
+    @property
+    def planned(self) -> str:
+        """The run's length, in words."""
+        if self.minutes:
+            return f"{self.minutes:g} minutes"
+        return f"{self.steps:,} steps" if self.steps else f"{self.epochs:,} epochs"
 
     @property
     def _steps_left(self) -> float:
@@ -142,13 +154,23 @@ class RunLength(keras.callbacks.Callback):
 
     def _get_state(self) -> dict[str, Any]:
         clock = [self._seconds_at_start, self.seconds, self._reserved]
-        return {"step": self.step, "clock": clock}
+        place = [self.epoch, self.batch, self.epoch_steps]
+        return {"step": self.step, "place": place, "clock": clock, "leaves_rate": self.rate.is_left}
 
     def _set_state(self, state: dict[str, Any]) -> None:
         self.step = state["step"]
         self._seconds_at_start, self.seconds, self._reserved = state["clock"]
-        self.epoch, self.first_batch = divmod(self.step, self.epoch_steps)
-        self.batch = self.first_batch
+        # If the data is now cut into other batches, the run goes on at the same share of its epoch.
+        epoch, batch, epoch_steps = state["place"]
+        if epoch_steps != self.epoch_steps:
+            logging.getLogger("ss_keras").warning(
+                f"An epoch had {epoch_steps:,} batches and now has {self.epoch_steps:,}, so the "
+                "run goes on in another order."
+            )
+        batches = epoch * self.epoch_steps + batch * self.epoch_steps // epoch_steps
+        self.epoch, self.first_batch = divmod(batches, self.epoch_steps)
+        self.batch, self._step_offset = self.first_batch, self.step - batches
+        self.rate.resume(state["leaves_rate"])
         # Starting up again is not charged a second time.
         self.seconds_after = self._reserved
         self._resumed_seconds = self.seconds - self.seconds_before

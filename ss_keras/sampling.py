@@ -6,8 +6,8 @@ import keras
 import tensorflow as tf
 
 from ss_keras import randomness
-from ss_keras.configurable import plain
 from ss_keras.errors import InputError, check_number
+from ss_keras.scalars import plain
 
 
 class Counts(NamedTuple):

@@ -7,8 +7,9 @@ the run, from 0 to 1), `"batches"` or `"tokens"` (target tokens).
 import math
 from typing import Any
 
-from ss_keras.configurable import Configurable, plain, register
+from ss_keras.configurable import Configurable, register
 from ss_keras.errors import InputError, check_choice, check_number
+from ss_keras.scalars import plain
 
 __all__ = [
     "Constant",

@@ -1,10 +1,11 @@
-"""BLEU and chrF by sacreBLEU, and the error rates of spelling-to-phoneme work."""
+"""BLEU and chrF by sacreBLEU, and error rates of rows, symbols and characters."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
+from unicodedata import normalize
 
 from rapidfuzz.distance import Levenshtein
 from sacrebleu.metrics import BLEU, CHRF
@@ -20,6 +21,10 @@ _UNSPACED = "\u3040-\u30ff\uff66-\uff9f\u0e00-\u109f\u1780-\u17ff"
 _HAN_CHARACTER = re.compile(f"[{_HAN}]")
 _UNSPACED_CHARACTER = re.compile(f"[{_UNSPACED}]")
 _SPACED_WORD = re.compile(rf"[^\W\d{_HAN}{_UNSPACED}]+")
+_INNER_SPACE = re.compile(rf"(?<=[{_HAN}{_UNSPACED}])\s+(?=[{_HAN}{_UNSPACED}])")
+# Such text with more spaces than this for each character has been cut into words.
+_SEGMENTED_SHARE = 0.1
+_ERROR_RATES = ("sequence_error_rate", "symbol_error_rate", "character_error_rate")
 
 
 @dataclass(frozen=True)
@@ -29,11 +34,11 @@ class Scores:
     Attributes:
         bleu: Corpus BLEU, from 0 to 100.
         chrf: Corpus chrF, from 0 to 100.
-        word_error_rate: The percentage of rows that match none of their references, spacing
-            aside. This is the rate of spelling-to-phoneme work, where a row is one word.
+        sequence_error_rate: The percentage of rows that match none of their references.
         symbol_error_rate: The edits from each row to its nearest reference, as a percentage of
-            those references' length. Symbols are separated by spaces, or are characters in text
-            that is written without spaces.
+            those references' length. Symbols are separated by spaces, which makes this the usual
+            word error rate. In text that is written without spaces, they are characters.
+        character_error_rate: Likewise in characters, spaces included.
         length_ratio: The length of the translations over that of the references, in BLEU's tokens.
         bleu_signature: sacreBLEU's record of how BLEU was computed, to be published with it.
         chrf_signature: Likewise for chrF.
@@ -41,8 +46,9 @@ class Scores:
 
     bleu: float
     chrf: float
-    word_error_rate: float
+    sequence_error_rate: float
     symbol_error_rate: float
+    character_error_rate: float
     length_ratio: float
     bleu_signature: str
     chrf_signature: str
@@ -55,9 +61,9 @@ def score(
     tokenize: str | None = None,
     lowercase: bool = False,
 ) -> Scores:
-    """Scores translations against one or more references each.
+    """Scores translations against one or more references each. Both are put in Unicode NFC.
 
-    >>> score(["R EH D", "K AE T"], [["R IY D", "R EH D"], "K AA T"]).word_error_rate
+    >>> score(["R EH D", "K AE T"], [["R IY D", "R EH D"], "K AA T"]).sequence_error_rate
     50.0
 
     Args:
@@ -75,43 +81,54 @@ def score(
         )
     translations = _strings(translations, "translations")
     rows = _reference_rows(references, len(translations))
-    fitting_tokenizer = _choose_tokenizer(rows)
 
     streams = list(zip_longest(*rows))  # sacreBLEU takes None for a reference that a row lacks.
     # `force` only silences the warning about text that is already tokenised.
-    bleu = BLEU(tokenize=tokenize or fitting_tokenizer, lowercase=lowercase, force=True)
+    bleu = BLEU(tokenize=tokenize or _choose_tokenizer(rows), lowercase=lowercase, force=True)
     chrf = CHRF(lowercase=lowercase)
     bleu_score = bleu.corpus_score(translations, streams)
     chrf_score = chrf.corpus_score(translations, streams)
-    errors = _errors(translations, rows, fitting_tokenizer != "13a", lowercase)
-    word_error_rate, symbol_error_rate = (
-        _rate([sum(column) for column in zip(*errors[name], strict=True)]) for name in errors
-    )
+    rates = {
+        name: _rate([sum(column) for column in zip(*counts, strict=True)])
+        for name, counts in _errors(translations, rows, lowercase).items()
+    }
     return Scores(
         bleu=float(bleu_score.score),
         chrf=float(chrf_score.score),
-        word_error_rate=word_error_rate,
-        symbol_error_rate=symbol_error_rate,
+        **rates,
         length_ratio=float(bleu_score.ratio),
         bleu_signature=str(bleu.get_signature()),
         chrf_signature=str(chrf.get_signature()),
     )
 
 
+def merged_signature(signature: str, num_rows: int, num_sources: int) -> str:
+    """Marks a score that took the rows of one source as one sentence with several references."""
+    return signature + f"|merged:{num_rows}>{num_sources}" * (num_sources < num_rows)
+
+
+def count_words(text: str) -> float:
+    """About how many words `text` has. A character of a script without spaces is half of one."""
+    unspaced = len(_HAN_CHARACTER.findall(text)) + len(_UNSPACED_CHARACTER.findall(text))
+    return max(len(text.split()), unspaced / 2)
+
+
 def row_statistics(
     translations: Sequence[str], rows: list[list[str]], metric: str
 ) -> tuple[list[list[int]], Callable[[list], float]]:
     """The counts of each row, and the formula that turns their sums into `score`'s `metric`."""
-    tokenizer = _choose_tokenizer(rows)
-    if metric not in ("bleu", "chrf"):
-        return _errors(translations, rows, tokenizer != "13a", lowercase=False)[metric], _rate
-    scorer = BLEU(tokenize=tokenizer, force=True) if metric == "bleu" else CHRF()
+    translations = _strings(translations, "translations")
+    if metric in _ERROR_RATES:
+        return _errors(translations, rows, lowercase=False)[metric], _rate
+    scorer = BLEU(tokenize=_choose_tokenizer(rows), force=True) if metric == "bleu" else CHRF()
     counts = scorer._extract_corpus_statistics(translations, list(zip_longest(*rows)))
     return counts, lambda totals: scorer._compute_score_from_stats(totals).score
 
 
 def _list(values: Any, name: str) -> list[Any]:
-    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+    # A data frame would give the names of its columns, and a set has no order.
+    misleads = isinstance(values, str | bytes | Mapping | set) or hasattr(values, "columns")
+    if misleads or not isinstance(values, Iterable):
         raise InputError(f"`{name}` takes a list, got a {type(values).__name__}.")
     return list(values)
 
@@ -121,12 +138,12 @@ def _strings(values: Any, name: str) -> list[str]:
     for place, text in enumerate(texts):
         if not isinstance(text, str):
             raise InputError(f"`{name}[{place}]` must be a string, got a {type(text).__name__}.")
-    return texts
+    return [normalize("NFC", text) for text in texts]
 
 
 def _reference_rows(references: Any, count: int) -> list[list[str]]:
     rows = [
-        [row] if isinstance(row, str) else _strings(row, f"references[{place}]")
+        _strings([row] if isinstance(row, str) else row, f"references[{place}]")
         for place, row in enumerate(_list(references, "references"))
     ]
     if len(rows) != count:
@@ -159,22 +176,37 @@ def _rate(totals: list) -> float:
     return 100 * totals[0] / max(totals[1], 1)
 
 
+def _lacks_spaces(rows: list[list[str]]) -> bool:
+    if _choose_tokenizer(rows) == "13a":
+        return False
+    texts = [reference for row in rows for reference in row]
+    spaces = sum(len(_INNER_SPACE.findall(text)) for text in texts)
+    return spaces <= _SEGMENTED_SHARE * sum(map(len, texts))
+
+
+def _words(text: str) -> list[str]:
+    """As jiwer splits: a lone no-break space, for one, is part of its word."""
+    return re.split(r"\s\s+| ", text) if text else []
+
+
+def _edits(found: Sequence[str], references: Iterable[Sequence[str]]) -> list[int]:
+    """The edits to the nearest reference, and its length."""
+    # Of equally near references the longest counts, so that their order does not matter.
+    distance, negative = min((Levenshtein.distance(found, x), -len(x)) for x in references)
+    return [distance, -negative]
+
+
 def _errors(
-    translations: Sequence[str], rows: list[list[str]], by_character: bool, lowercase: bool
+    translations: Sequence[str], rows: list[list[str]], lowercase: bool
 ) -> dict[str, list[list[int]]]:
     """For each rate and each row: the errors, and what they are a share of."""
-
-    def symbols(text: str) -> Sequence[str]:
-        words = (text.lower() if lowercase else text).split()
-        return "".join(words) if by_character else words
-
-    wrong_rows, edits = [], []
+    by_character, counts = _lacks_spaces(rows), []
     for translation, row in zip(translations, rows, strict=True):
-        found = symbols(translation)
-        # Of equally near references the longest counts, so that their order does not matter.
-        distance, negative_length = min(
-            (Levenshtein.distance(found, wanted), -len(wanted)) for wanted in map(symbols, row)
-        )
-        wrong_rows.append([int(distance > 0), 1])
-        edits.append([distance, -negative_length])
-    return {"word_error_rate": wrong_rows, "symbol_error_rate": edits}
+        texts = [(text.lower() if lowercase else text).strip() for text in (translation, *row)]
+        symbols: list[Any] = list(map(_words, texts))
+        if by_character:
+            space = " " if any(words[1:] for words in symbols[1:]) else ""
+            symbols = list(map(space.join, symbols))
+        edits = _edits(symbols[0], symbols[1:])
+        counts.append(([int(edits[0] > 0), 1], edits, _edits(texts[0], texts[1:])))
+    return dict(zip(_ERROR_RATES, map(list, zip(*counts, strict=True)), strict=True))

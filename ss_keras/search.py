@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from ss_keras.configurable import plain
 from ss_keras.errors import InputError, check_number
+from ss_keras.scalars import plain
 
 # The score of a slot that holds no sequence. It is finite, so that it can be sent as JSON.
 NO_SCORE = -1e9

@@ -7,11 +7,12 @@ import keras
 import tensorflow as tf
 
 from ss_keras.architecture import MAX_SAMPLES
-from ss_keras.configurable import Configurable, plain, register
+from ss_keras.configurable import Configurable, register
 from ss_keras.errors import InputError, check_choice, check_number
 from ss_keras.feeding import Sample
 from ss_keras.loss import Decoded, Totals
 from ss_keras.network import Network
+from ss_keras.scalars import plain
 from ss_keras.sentence_scores import SCORES
 from ss_keras.tokenizer import END_ID, PADDING_ID
 

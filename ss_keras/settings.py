@@ -6,18 +6,20 @@ from typing import Any
 
 from ss_keras.architecture import MAX_SAMPLES, Architecture
 from ss_keras.corpus import Corpus
-from ss_keras.errors import InputError, check_choice, check_number
+from ss_keras.errors import InputError, check_choice, check_number, local_path
 from ss_keras.presets import PRESETS
+from ss_keras.scalars import plain
 
 # The sign that makes a greater score the better one.
-MONITORS = {"bleu": 1, "chrf": 1, "word_error_rate": -1, "symbol_error_rate": -1}
+MONITORS = {
+    **dict.fromkeys(("bleu", "chrf"), 1),
+    **dict.fromkeys(("sequence_error_rate", "symbol_error_rate", "character_error_rate"), -1),
+}
 PRECISIONS = {"float32": "float32", "bfloat16": "mixed_bfloat16", "float16": "mixed_float16"}
 SCHEDULES = ("none", "constant", "linear", "exponential", "inverse_sigmoid")
 FEEDS = ("argmax", "sample", "mixture", "random", "word_dropout")
 SENTENCE_SCORES = ("overlap", "edit_distance")
-DEFAULT_EPOCHS = 12
 DEFAULT_SCHEDULE: dict[str, Any] = {"schedule": "linear", "floor": 0.85, "decay_start": 0.6}
-_MOST_HELD_OUT = 1000
 
 
 def _option(group: str, help: str, default: Any = None) -> Any:
@@ -44,7 +46,9 @@ class Pairs:
     )
     target_column: str | None = _option("Data", "A column's name, or its number from 1.")
     header: bool | None = _option("Data", "Whether row one is a header. By default, recognised.")
-    encoding: str = _option("Data", "The files' text encoding.", "utf-8")
+    encoding: str = _option(
+        "Data", "The files' text encoding, unless a byte-order mark gives it.", "utf-8"
+    )
 
     def read(self, prefix: str = "", paths: tuple | None = None) -> Corpus:
         names = [prefix + name for name in ("source", "target", "pairs")]
@@ -76,12 +80,18 @@ class Settings(Pairs):
     valid_pairs: Path | None = _option("Data", "Or a table of validation pairs.")
 
     output: Path | None = _option("Run", "The run folder. If it holds this run, the run resumes.")
-    epochs: int | None = _option("Run", f"Passes over the data. By default {DEFAULT_EPOCHS}.")
+    epochs: int | None = _option(
+        "Run", "Passes over the data. By default 12, and up to 60 on little text."
+    )
     steps: int | None = _option("Run", "Or a number of batches.")
     minutes: float | None = _option("Run", "Or the wall time of the whole command.")
     seed: int = _option("Run", "Fixes the weights, the shuffle, dropout and the flags.", 0)
-    validate_every: int | None = _option("Run", "Steps between scores. By default, an epoch.")
-    monitor: str = _option("Run", f"What picks the best model: {', '.join(MONITORS)}.", "bleu")
+    validate_every: int | None = _option(
+        "Run", "Steps between scores. By default, an epoch, or 125 on little text."
+    )
+    monitor: str | None = _option(
+        "Run", f"What picks the best model: {', '.join(MONITORS)}. By default it suits the targets."
+    )
     patience: int | None = _option("Run", "Stop after this many scores without a better one.")
     checkpoint_minutes: float = _option("Run", "Minutes between checkpoints in an epoch.", 3.0)
 
@@ -115,14 +125,17 @@ class Settings(Pairs):
     max_length: int | None = _option("Model", "The most tokens on a side. By default 250.")
 
     source_vocabulary: str | None = _option(
-        "Vocabulary", "subwords (the default), characters, symbols, or a SentencePiece model file."
+        "Vocabulary",
+        "subwords, characters, symbols, or a SentencePiece file. By default it suits the text.",
     )
     target_vocabulary: str | None = _option("Vocabulary", "Likewise.")
     shared_vocabulary: bool | None = _option("Vocabulary", "Learn one vocabulary for both sides.")
     vocabulary_size: int | None = _option("Vocabulary", "By default it follows the corpus's size.")
     placeholder: list[str] | None = _option("Vocabulary", "Text that stays one token. Repeatable.")
 
-    learning_rate: float | None = _option("Optimizer", "The peak rate. By default the preset's.")
+    learning_rate: float | None = _option(
+        "Optimizer", "The peak rate. By default the preset's, or a gentle one for --init-from."
+    )
     batch_tokens: int | None = _option("Optimizer", "Target tokens in a batch, over all devices.")
     batch_size: int | None = _option("Optimizer", "Or pairs in a batch.")
     micro_batches: int = _option("Optimizer", "Accumulate each batch over this many parts.", 1)
@@ -137,6 +150,8 @@ class Settings(Pairs):
         object.__setattr__(self, "precision", self.precision.removeprefix("mixed_"))
         texts = [self.placeholder] if isinstance(self.placeholder, str) else self.placeholder
         object.__setattr__(self, "placeholder", list(texts or ()) or None)
+        if self.output:
+            local_path(flag("output"), self.output)
         object.__setattr__(self, "init_from", self.init_from and Path(self.init_from))
         for name, value in self.given(*_CHOICES).items():
             check_choice(flag(name), value, _CHOICES[name])
@@ -144,9 +159,9 @@ class Settings(Pairs):
             check_number(flag(name), value, **_RANGES[name])
         for field in dataclasses.fields(self):
             # Python may give 0 where the command line gives 0.0, and the two are one run.
-            value = getattr(self, field.name)
-            if field.type in (float, float | None) and type(value) is int:
-                object.__setattr__(self, field.name, float(value))
+            (value,) = plain(getattr(self, field.name))
+            is_whole = field.type in (float, float | None) and type(value) is int
+            object.__setattr__(self, field.name, float(value) if is_whole else value)
         for names in ALTERNATIVES:
             if len(given := self.given(*names)) > 1:
                 raise InputError(f"Give only one of {' and '.join(map(flag, given))}.")
@@ -178,27 +193,10 @@ class Settings(Pairs):
     def given(self, *names: str) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
-    def spelled_out(self) -> "Settings":
-        """The same run, in terms that would still name it if the default recipe changed."""
-        changes: dict[str, Any] = {"preset": None} if self.preset == "default" else {}
-        if not self.given("epochs", "steps", "minutes"):
-            changes["epochs"] = DEFAULT_EPOCHS
-        if self.schedule is None and self.decay_a is None:
-            changes |= DEFAULT_SCHEDULE | self.given("floor", "decay_start")
-        return dataclasses.replace(self, **changes)
-
-    def read_data(self) -> tuple[Corpus, Corpus]:
-        """The training and the validation pairs."""
-        corpus = self.read()
-        if self.given("valid_source", "valid_target", "valid_pairs"):
-            return corpus, self.read("valid_")
-        sources: set[str] = set()
-        for source, _ in corpus:
-            sources.add(source)
-            if len(sources) == 20 * _MOST_HELD_OUT:
-                break
-        # Not by `seed`, so that runs with different seeds are scored on the same pairs.
-        return corpus.hold_out(max(1, len(sources) // 20))
+    def read_data(self) -> tuple[Corpus, Corpus | None]:
+        """The training pairs, and the validation pairs if any were given."""
+        has_valid = self.given("valid_source", "valid_target", "valid_pairs")
+        return self.read(), self.read("valid_") if has_valid else None
 
 
 # What fine-tuning cannot change, and what it can.
@@ -218,7 +216,8 @@ SAMPLING, LAST_PHASE, DATA = (
 )
 NEEDS_A_SCHEDULE = tuple(name for name in SAMPLING if name != "schedule")
 
-ALTERNATIVES = (("epochs", "steps", "minutes"), ("batch_tokens", "batch_size"))
+LENGTHS = ("epochs", "steps", "minutes")
+ALTERNATIVES = (LENGTHS, ("batch_tokens", "batch_size"))
 _CHOICES: dict[str, Any] = {
     "schedule": SCHEDULES,
     "monitor": MONITORS,

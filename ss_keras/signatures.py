@@ -16,7 +16,7 @@ from ss_keras.network import Network
 from ss_keras.row_parts import MAX_ROWS, Outputs, in_parts
 from ss_keras.tensors import swap_time_and_batch
 from ss_keras.text_rows import text_rows
-from ss_keras.tokenizer import END_ID, PADDING_ID, START_ID, Tokenizer, valid_utf8
+from ss_keras.tokenizer import END_ID, PADDING_ID, START_ID, Tokenizer, nfc, valid_utf8
 
 # A row is cut to this before anything else looks at it.
 MAX_INPUT_BYTES = 8192
@@ -171,7 +171,7 @@ class Signatures:
         text = tf.where(cut, tf.strings.regex_replace(text, "\ufffd$", ""), text)
         for unread in (f"^{_INVISIBLE}$", "^\ufeff", f"^{_SPACE}", f"{_SPACE}$"):
             text = tf.strings.regex_replace(text, unread, "")
-        ids = tokenizer.tokenize(spaces.as_plain(text, rare_spaces))
+        ids = tokenizer.tokenize(nfc(spaces.as_plain(text, rare_spaces)))
         words = tf.cast(ids.row_lengths(), tf.int32)
         kept = tf.minimum(words, self._decoding.max_length - 1)
         positions = tf.range(tf.maximum(tf.reduce_max(kept), 0) + 1)

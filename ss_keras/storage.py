@@ -1,6 +1,7 @@
 """Saves and opens `.keras` files, so that a file is whole or absent, and a bad one says why."""
 
 import contextlib
+import errno
 import json
 import os
 import tempfile
@@ -12,7 +13,6 @@ from typing import Any
 
 import filelock
 import keras
-import numpy as np
 
 from ss_keras import distribute, xla
 from ss_keras.errors import InputError, check_version
@@ -32,8 +32,20 @@ def replacing(path: Path) -> Iterator[Path]:
         with partial.open("rb") as file:
             os.fsync(file.fileno())
         partial.replace(path)
+    except (OSError, RuntimeError) as error:  # HDF5 raises either.
+        if reason := disk_trouble(str(error)):
+            raise OSError(f"Cannot write {path}: {reason}") from error
+        raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+def disk_trouble(message: str) -> str | None:
+    """The part of an error's message that tells of a full disk, with what to do."""
+    for reason in map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)):
+        if reason in message:
+            return f"{reason}. Make room, and start again to resume."
+    return None
 
 
 @contextlib.contextmanager
@@ -43,14 +55,17 @@ def locking(path: Path) -> Iterator[None]:
     try:
         held = filelock.FileLock(path, timeout=0).acquire()
     except filelock.Timeout:
-        raise InputError(f"Another run is using {path.parent}. Choose another folder.") from None
+        raise InputError(
+            f"Another run is using {path.parent}. Wait for it, stop it, or choose another folder. "
+            f"If none is running, as after a crash on a network disk, delete {path}."
+        ) from None
     with held:
         yield
 
 
 def save_model(model: keras.Model, path: Path, extra: dict[str, bytes] | None = None) -> None:
     """Saves a `.keras` file with `extra` members. Every worker calls it, and the chief writes."""
-    if not all(np.isfinite(weight.numpy()).all() for weight in model.trainable_weights):
+    if not model._is_finite():
         raise DivergedError(f"The weights are no longer finite, so {path} stays as it was.")
     with contextlib.ExitStack() as stack:
         if not distribute.is_chief(model.distribute_strategy):
@@ -65,7 +80,7 @@ def save_model(model: keras.Model, path: Path, extra: dict[str, bytes] | None = 
 
 
 @contextlib.contextmanager
-def opening(path: Path) -> Iterator[zipfile.ZipFile]:
+def opening(path: Path, remedy: str = "") -> Iterator[zipfile.ZipFile]:
     """Opens a `.keras` file after checking its checksums, and turns damage into a plain error."""
     try:
         with contextlib.ExitStack() as stack:
@@ -81,7 +96,9 @@ def opening(path: Path) -> Iterator[zipfile.ZipFile]:
         raise
     except (OSError, zipfile.BadZipFile, LookupError, TypeError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0][:200]
-        raise InputError(f"{path} is damaged or is not an ss_keras model: {reason}") from error
+        raise InputError(
+            f"{path} is damaged or is not an ss_keras model: {reason.rstrip('.')}. {remedy}".strip()
+        ) from error
 
 
 def load_model(path: Path, **changes: Any) -> Seq2Seq:
@@ -101,19 +118,6 @@ def load_model(path: Path, **changes: Any) -> Seq2Seq:
             raise ValueError("its settings are not plain values")
         model = Seq2Seq.from_config({**config, **changes})
         model.load_weights(path)
+        if not model._is_finite():
+            raise ValueError("some of its weights are NaN or infinite")
     return model
-
-
-@contextlib.contextmanager
-def averaged_weights(model: keras.Model) -> Iterator[None]:
-    """Puts the optimizer's moving averages in place of the weights, if it keeps any."""
-    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
-    if not optimizer.use_ema:
-        yield
-        return
-    weights = model.get_weights()
-    optimizer.finalize_variable_values(model.trainable_weights)
-    try:
-        yield
-    finally:
-        model.set_weights(weights)

@@ -2,11 +2,12 @@
 
 import contextlib
 import reprlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
 
+from ss_keras.corpus.corpus import References
 from ss_keras.errors import InputError
 
 
@@ -36,6 +37,10 @@ def _elements(lines: Any) -> Iterable[Any]:
         raise InputError(f"Pass a list of strings, such as [{lines[:40]!r}], not one string.")
     if isinstance(lines, set | frozenset):
         raise InputError("A set has no order to match translations to. Pass `sorted(lines)`.")
+    if isinstance(lines, Mapping) and not isinstance(lines, References):
+        raise InputError(
+            'Pass the strings in the dict: `data["text"]`, `data.values()` or `data.keys()`.'
+        )
     shape = tuple(getattr(lines, "shape", [None]))
     if len(shape) > 1:
         raise InputError(

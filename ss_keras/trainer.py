@@ -1,5 +1,6 @@
 """How a `Seq2Seq` compiles, and takes a step on one device or many."""
 
+import logging
 import math
 import sys
 from collections.abc import Callable, Iterator
@@ -8,11 +9,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ss_keras import distribute, feeding, parts, randomness, xla
+from ss_keras import distribute, feeding, freezing, origin, parts, randomness, xla
+from ss_keras.averaging import showing_averages
+from ss_keras.dataset_flags import FlagCount
 from ss_keras.errors import InputError, check_number
+from ss_keras.logits import check, reads_probabilities
 from ss_keras.loss import Decoded, Totals
 from ss_keras.network import Network
-from ss_keras.optimizer import default_optimizer
+from ss_keras.optimizer import default_optimizer, updaters
+from ss_keras.presets import FINE_TUNING
 from ss_keras.run_length import RunLength
 from ss_keras.sentence_loss import SentenceLoss
 from ss_keras.tokenizer import PADDING_ID
@@ -43,28 +48,31 @@ class Trainer(Network):
         """Keras's `compile`, with defaults that train well.
 
         Args:
-            optimizer: By default, the preset's recipe.
+            optimizer: By default, the preset's recipe. A model that is trained already gets a
+                gentler one, which suits fine-tuning.
             loss: By default, cross-entropy with the model's label smoothing. Your own takes
                 `(targets, logits)` and gives a loss for each token. Either is averaged over the
                 batch's real tokens. A `SentenceLoss` makes `fit` the sentence-level last phase.
             feed: What a flag feeds, from `ss_keras.feeding`. By default, the argmax.
             jit_compile: XLA is on unless this is False, on a CPU and under a strategy too.
             micro_batches: Accumulates each batch's gradient over this many parts, to save memory.
-            **kwargs: `metrics`, `weighted_metrics`, `steps_per_execution` and the rest.
+            **kwargs: `metrics`, `loss_weights`, `steps_per_execution` and the rest.
         """
         check_number("micro_batches", micro_batches, 1, whole=True)
         last_phase = isinstance(loss, SentenceLoss)
         self._token_loss = None if last_phase else _per_token(loss)
         self._sentence_loss = loss if last_phase else None
         self.decoder.feed = feeding.checked(feed)
-        self._micro_batches = micro_batches
+        self._micro_batches = int(micro_batches)
+        self._loss_weight = _one_weight(kwargs.get("loss_weights"))
+        self._frozen_at_compile = freezing.frozen_parts(self)
         if jit_compile == "auto":
             jit_compile = not kwargs.get("run_eagerly")
         if jit_compile and self.compute_dtype == "float32":
             distribute.outside_strategy(xla.prefer_onednn)
         with self.distribute_strategy.scope():
             if optimizer is None:
-                optimizer = default_optimizer(self.architecture, last_phase)
+                optimizer = self._default_optimizer(last_phase)
             trackers = [keras.metrics.Mean("sentence_score")] if last_phase and loss.weight else []
             # Past Keras's tracking, which would keep the metric after another `compile`.
             object.__setattr__(self, "_score_trackers", tuple(trackers))
@@ -72,8 +80,17 @@ class Trainer(Network):
             if not self.optimizer.built:
                 self.optimizer.build(self.trainable_variables)
         # Keras clips each replica's gradient and then sums. `train_step` sums first.
-        inner: Any = getattr(self.optimizer, "inner_optimizer", self.optimizer)
-        inner._all_reduce_sum_gradients = list
+        for updater in updaters(self.optimizer):
+            updater._all_reduce_sum_gradients = list
+
+    def _default_optimizer(self, last_phase: bool) -> keras.optimizers.Optimizer:
+        if last_phase or not self.sampling_flags.counts.batches:
+            return default_optimizer(self.architecture, last_phase=last_phase)
+        logging.getLogger("ss_keras").warning(
+            "The model is trained already, so it gets the optimizer for fine-tuning, which wants "
+            "batches of 32 pairs or more."
+        )
+        return default_optimizer(self.architecture, **FINE_TUNING)
 
     @property
     def metrics(self) -> list[keras.metrics.Metric]:
@@ -91,10 +108,17 @@ class Trainer(Network):
     def get_compile_config(self) -> dict[str, Any] | None:
         config = super().get_compile_config()
         feed = keras.saving.serialize_keras_object(self.decoder.feed)
-        return config and {**config, "feed": feed, "micro_batches": self._micro_batches}
+        if not config:
+            return config
+        own = {"feed": feed, "micro_batches": self._micro_batches}
+        return {**config, **own, "frozen": self._frozen_at_compile}
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
+        config, frozen = dict(config), freezing.frozen_parts(self)
+        # The optimizer has state for the weights that were trainable when it was built.
+        freezing.freeze_only(self, config.pop("frozen", frozen))
         self.compile(**keras.saving.deserialize_keras_object(config))
+        freezing.freeze_only(self, frozen)
 
     def fit(self, x: Any = None, *args: Any, callbacks: Any = None, **kwargs: Any) -> Any:
         """Keras's `fit`, on batches from `make_dataset`."""
@@ -105,11 +129,11 @@ class Trainer(Network):
                 raise InputError("`fit` takes batches: pass `model.make_dataset(corpus)`.")
         self._assert_compile_called("fit")
         callbacks = keras.tree.flatten(getattr(callbacks, "callbacks", callbacks) or [])
-        if not any(isinstance(callback, RunLength) for callback in callbacks):
-            callbacks.append(RunLength())
-        callbacks.sort(key=lambda callback: getattr(callback, "_rank", 0))
-        run = callbacks[0]
-        run.callbacks, run.data = callbacks, getattr(x, "_ss_keras_data", {})
+        run = next((x for x in callbacks if isinstance(x, RunLength)), None) or RunLength()
+        count = origin.any_note(x, FlagCount)
+        callbacks += [own for own in (run, count) if own and own not in callbacks]
+        callbacks = sorted(showing_averages(self, callbacks, run.cleanup), key=_rank)
+        run.callbacks, run.origin = callbacks, origin.own_note(x, origin.Origin)
         run.fixed_epoch_steps = kwargs.get("steps_per_epoch") is not None
         if kwargs.get("verbose", "auto") != 0:
             print(self._describe_run(), file=sys.stderr)
@@ -129,7 +153,7 @@ class Trainer(Network):
 
     def _pass_number(self) -> int:
         """Names a pass over the data by the batches trained on before it, even after a resume."""
-        return self.sampling_flags.counts.batches - self._batches_to_skip
+        return abs(self.sampling_flags.counts.batches - self._batches_to_skip)
 
     def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
         """Keras averages a first batch over the replicas here, which fails. All else is built."""
@@ -142,17 +166,26 @@ class Trainer(Network):
         self, x: dict, y: tf.Tensor, weights: tf.Tensor, key: tf.Tensor | None, defer: bool = False
     ) -> tuple[Totals, tf.Tensor | tuple]:
         """The batch's sums, and the logits if a metric wants them."""
+        self._clear_losses()
         if key is not None and self._sentence_loss and self._sentence_loss.weight:
             totals, decoded = self._sentence_loss._totals(self, x, y, weights, key)
         else:
             decoded = self._decode(x, key, defer)
             totals = Totals(tf.reduce_sum(self._token_losses(decoded, y) * weights))
+        loss = totals.loss if self._loss_weight == 1 else totals.loss * self._loss_weight
+        # The sum is divided by the batch's tokens, so each part and replica adds its share.
+        for penalty in self.losses:
+            loss += tf.reduce_sum(tf.cast(penalty, tf.float32)) * tf.reduce_sum(weights)
+        self._clear_losses()
+        totals = totals._replace(loss=loss)
         return totals, () if self._compile_metrics is None else self._logits(decoded)
 
     def _token_losses(self, decoded: Decoded, y: tf.Tensor) -> tf.Tensor:
         if self._token_loss is None:
             return self._cross_entropy(decoded, y)
-        losses = self._token_loss(y, self._logits(decoded))
+        logits = self._logits(decoded)
+        losses = self._token_loss(y, logits)
+        check(self._token_loss, logits, losses, self)
         if losses.shape.rank != 2:
             raise InputError(f"`loss` must give [batch, time]. Received: {losses.shape}")
         return losses
@@ -296,6 +329,19 @@ class Trainer(Network):
         return run_batches
 
 
+def _rank(callback: keras.callbacks.Callback) -> float:
+    """What others read comes first, and what saves a run for a resume comes last."""
+    return getattr(callback, "_rank", int(isinstance(callback, keras.callbacks.BackupAndRestore)))
+
+
+def _one_weight(loss_weights: Any) -> float:
+    weights = [1.0] if loss_weights is None else keras.tree.flatten(loss_weights)
+    if len(weights) != 1:
+        raise InputError(f"The model has one loss to weight. Received: {loss_weights=}")
+    check_number("loss_weights", weights[0], 0)
+    return float(weights[0])
+
+
 def _unpack(data: tuple) -> tuple[dict, tf.Tensor, tf.Tensor]:
     x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
     if y is None or not isinstance(x, dict) or not {"source", "decoder_input"} <= x.keys():
@@ -315,8 +361,7 @@ def _per_token(loss: Any) -> Callable[[tf.Tensor, tf.Tensor], tf.Tensor] | None:
     if loss is None:
         return None
     loss = keras.losses.get(loss)
-    takes_probabilities = loss is keras.losses.sparse_categorical_crossentropy
-    if takes_probabilities or getattr(loss, "from_logits", None) is False:
+    if reads_probabilities(loss):
         raise InputError(
             "The model gives logits. Leave `loss` out, or pass "
             "keras.losses.SparseCategoricalCrossentropy(from_logits=True)."

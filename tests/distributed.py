@@ -19,7 +19,10 @@ def fit(strategy, last_phase=False):
     with strategy.scope():
         model = toy_model(corpus)
         # SGD shows a wrong scale of the gradient, which Adam would hide.
-        model.compile(keras.optimizers.SGD(0.5, global_clipnorm=1.0))
+        sgd = [keras.optimizers.SGD(rate, global_clipnorm=1.0) for rate in (0.5, 0.2)]
+        shares = keras.optimizers.OptimizerMap(sgd[0], {".*embeddings": sgd[1]})
+        model.encoder.bridge_kernel.regularizer = keras.regularizers.L2(0.01)
+        model.compile(keras.optimizers.MultiOptimizer(shares))
 
     def flag(x, y, weights):
         return {**x, "flags": x["decoder_input"] % 2}, y, weights
@@ -56,6 +59,7 @@ if __name__ == "__main__":
     tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], devices)
     from ss_keras import cli, distribute
 
-    if sys.argv[2] == "train":
+    if sys.argv[2] in ("train", "compare"):
         cli.main(sys.argv[2:])
-    np.savez(sys.argv[2], **fit(distribute.choose_strategy(), last_phase=len(devices) > 1))
+    strategy = distribute.choose_strategy()
+    np.savez(sys.argv[2], **fit(strategy, last_phase=not distribute.has_workers(strategy)))

@@ -72,3 +72,28 @@ def test_long_pairs_are_skipped_and_reported(model, caplog):
     assert "Skipped 1 of 3 pairs, which have more than 24 tokens" in caplog.text
     with pytest.raises(InputError, match="Every pair has more than 24 tokens"):
         model.make_dataset(Corpus.from_lists(["zwei " * 24], ["two"]))
+
+
+def test_long_sources_bound_a_batch_too(corpus):
+    model = toy_model(corpus, max_length=1024)
+    long = Corpus.from_lists(["eins " * 1000] * 100, ["one"] * 100)
+    sizes = [np.prod(x["source"].shape) for x, _, _ in model.make_dataset(long, batch_tokens=1100)]
+    assert 4000 < max(sizes) <= 8 * 1100
+
+
+@pytest.mark.parametrize("long", [("eins " * 200, "one"), ("eins", "one " * 200)])
+def test_one_long_pair_pads_no_other(corpus, long):
+    def size(pairs):
+        dataset = model.make_dataset(Corpus.from_lists(*zip(*pairs, strict=True)))
+        return sum(np.prod(x["source"].shape) + np.prod(y.shape) for x, y, _ in dataset)
+
+    model = toy_model(corpus, max_length=250)
+    assert size([*corpus, long]) < 1.1 * size(corpus)
+
+
+def test_rare_white_space_in_a_source_is_a_plain_space(corpus):
+    pairs = [*corpus, ("eins\xa0zwei \u2009 drei", "one\xa0two"), *[("vier\tfünf", "four")] * 5]
+    corpus = Corpus.from_lists(*zip(*pairs, strict=True))
+    model = toy_model(corpus, shared_vocabulary=True)
+    found = read(model, model.make_dataset(corpus))
+    assert {("eins zwei drei", "one\xa0two"), ("vier\tfünf", "four")} <= set(found)

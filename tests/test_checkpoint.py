@@ -5,10 +5,13 @@ import os
 import signal
 import types
 import zipfile
+from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from toy import toy_corpus, toy_model
 
 import ss_keras
@@ -170,13 +173,16 @@ def test_other_settings_and_data_are_refused_by_name(run, tmp_path):
         run(tmp_path, floor=0.5)
     with pytest.raises(InputError, match="the training data was 40 pairs"):
         run(tmp_path, dataset=run.model.make_dataset(toy_corpus(40, seed=2), batch_size=8))
+    with pytest.raises(InputError, match="batch_size was 8 and is now 4"):
+        run(tmp_path, dataset=run.model.make_dataset(toy_corpus(40), batch_size=4))
     with pytest.raises(InputError, match="steps_per_epoch"):
         run(tmp_path, steps_per_epoch=2)
     assert (tmp_path / "checkpoint.keras").read_bytes() == before
 
 
 def test_two_runs_cannot_share_a_folder(run, tmp_path):
-    with storage.locking(tmp_path / ".checkpoint.lock"), pytest.raises(InputError, match="Another"):
+    way_on = r"Another run .* If none is running.* delete .*\.checkpoint\.lock"
+    with storage.locking(tmp_path / ".checkpoint.lock"), pytest.raises(InputError, match=way_on):
         run(tmp_path)
 
 
@@ -184,7 +190,7 @@ def test_a_failed_write_leaves_the_last_checkpoint_whole(run, unbroken, tmp_path
     def full_disk(descriptor):
         raise OSError("No space left on device")
 
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(OSError, match=r"checkpoint\.keras: No space left"):
         run(tmp_path, At(4, lambda: monkeypatch.setattr(os, "fsync", full_disk)))
     monkeypatch.undo()
     assert not list(tmp_path.glob(".partial*"))
@@ -198,7 +204,7 @@ def test_a_damaged_or_newer_checkpoint_gets_a_clear_error(run, tmp_path):
     with pytest.raises(InputError, match="format version 99"):
         run(tmp_path)
     path.write_bytes(path.read_bytes()[:50])
-    with pytest.raises(InputError, match="damaged"):
+    with pytest.raises(InputError, match=r"damaged.*delete it to start"):
         run(tmp_path)
 
 
@@ -221,9 +227,10 @@ def test_the_best_model_and_the_patience_outlast_a_crash(run, tmp_path, monkeypa
 
     def scoring():
         best = tmp_path / "best.keras"
-        return ss_keras.TranslationScore(toy_corpus(2), every_steps=2, patience=3, best_path=best)
+        options = {"every_steps": 2, "monitor": "bleu", "patience": 3, "best_path": best}
+        return ss_keras.TranslationScore(toy_corpus(2), **options)
 
-    monkeypatch.setattr("ss_keras.callbacks.score", scripted)
+    monkeypatch.setattr("ss_keras.translation_score.score", scripted)
     with pytest.raises(MemoryError):
         run(tmp_path, scoring(), At(8, crash))
     run(tmp_path, scoring())
@@ -243,3 +250,104 @@ def test_a_model_with_a_damaged_directory_or_another_extension_says_so(run, tmp_
         path.write_bytes(whole[: entry + offset] + bytes([value]) + whole[entry + offset + 1 :])
         with pytest.raises(InputError, match="damaged"):
             storage.load_model(path)
+
+
+@pytest.mark.parametrize("step", [6, 8])
+def test_flags_from_the_dataset_go_on_after_a_resume(run, tmp_path, step):
+    def fit(folder, *extra):
+        schedule = ss_keras.schedules.Linear(0.0, length=300, unit="tokens")
+        flagged = ss_keras.append_flags(
+            run.model.make_dataset(toy_corpus(40), batch_size=8), schedule
+        )
+        return run(folder, *extra, dataset=flagged.prefetch(2))[0]
+
+    expected, sampled = fit(tmp_path / "a"), run.model.sampling_flags.counts.sampled_tokens
+    with pytest.raises(MemoryError):
+        fit(tmp_path / "b", At(step, crash))
+    assert_same(fit(tmp_path / "b"), expected)
+    assert run.model.sampling_flags.counts.sampled_tokens == sampled > 100
+
+
+def test_a_run_whose_batches_are_now_cut_otherwise_goes_on(run, tmp_path, monkeypatch, caplog):
+    with pytest.raises(MemoryError):
+        run(tmp_path, At(8, crash))
+    monkeypatch.setattr("ss_keras.batching._BATCHES_PER_BUCKET", 1)
+    dataset = run.model.make_dataset(toy_corpus(40), batch_size=8)
+    run(tmp_path, dataset=dataset)
+    assert f"had 5 batches and now has {len(dataset)}" in caplog.text
+    # Two fifths of the second epoch were done.
+    steps = 7 + 2 * len(dataset) - 2 * len(dataset) // 5
+    assert run.model.sampling_flags.counts.batches == steps > 15
+    assert not run(tmp_path, dataset=dataset)[1]
+    assert f"had already finished, at step {steps}" in caplog.text
+
+
+def real_rates(run, folder, *extra):
+    rates, optimizer = [], run.model.optimizer
+    note = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda *_, **__: rates.append(
+            float(optimizer.learning_rate * optimizer.factor)
+        )
+    )
+    return rates, run(folder, *extra, note, every_minutes=60)[1]["learning_rate"]
+
+
+def test_the_logged_rate_is_the_real_one(run, tmp_path):
+    board = keras.callbacks.TensorBoard(tmp_path / "board", write_graph=False)
+    rates, logged = real_rates(run, tmp_path, board)
+    assert logged == pytest.approx(rates[4::5])
+    assert logged[-1] < logged[0] / 5
+    events = EventAccumulator(str(tmp_path / "board/train")).Reload().Tensors("epoch_learning_rate")
+    assert [float(tf.make_ndarray(x.tensor_proto)) for x in events] == pytest.approx(logged)
+
+
+@pytest.mark.parametrize("kind", ["scheduler", "at the peak", "plateau", "own"])
+def test_a_users_schedule_of_the_rate_wins(run, tmp_path, kind):
+    callback, rate = {
+        "scheduler": (keras.callbacks.LearningRateScheduler(lambda epoch: 1e-3), 1e-3),
+        "at the peak": (keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate), 3e-3),
+        "plateau": (keras.callbacks.ReduceLROnPlateau("loss", patience=9), 3e-3),
+        "own": (At(1, lambda: run.model.optimizer.learning_rate.assign(1e-3)), 1e-3),
+    }[kind]
+    rates, logged = real_rates(run, tmp_path, callback)
+    assert rates[1:] + logged == pytest.approx([rate] * 17)
+
+
+def test_a_run_that_stops_before_its_schedules_begin_says_so(run, caplog):
+    dataset = run.model.make_dataset(toy_corpus(40), batch_size=8)
+    stop = keras.callbacks.EarlyStopping("loss", min_delta=1000, patience=1)
+    run.model.fit(dataset, epochs=1000, callbacks=[ss_keras.ScheduledSampling(), stop], verbose=0)
+    for words in (
+        "sampling schedule spans the whole run of 1,000 epochs",
+        "learning rate's schedule spans the whole run",
+        "Scheduled sampling never began",
+        "the learning rate never began to fall",
+    ):
+        assert words in caplog.text
+    caplog.clear()
+    for schedule in (None, ss_keras.schedules.Constant(1.0)):
+        run.model.fit(dataset, callbacks=[ss_keras.ScheduledSampling(schedule)], verbose=0)
+    assert not caplog.text
+
+
+def test_validation_rows_that_are_trained_on_are_counted(run, caplog):
+    train = ss_keras.Corpus.from_lists(["eins", "zwei", "drei"], ["one", "two", "three"])
+    valid = ss_keras.Corpus.from_lists(
+        ["eins", "zwei", "drei", "vier"], ["one", "two", "3", "four"]
+    )
+    callbacks = [ss_keras.TranslationScore(valid)]
+    run.model.fit(run.model.make_dataset(train), callbacks=callbacks, verbose=0)
+    assert "2 of the 4 validation rows are also training rows, and 1 others" in caplog.text
+
+
+@pytest.mark.parametrize("address", ["gs://bucket/run", "S3://bucket/run", Path("hdfs://a/run")])
+def test_an_address_is_no_folder(corpus, address, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for use in (
+        lambda: ss_keras.Checkpoint(address),
+        lambda: ss_keras.TranslationScore(corpus, best_path=f"{address}/best.keras"),
+        lambda: ss_keras.compare(corpus, corpus, address),
+    ):
+        with pytest.raises(InputError, match="must be a local path"):
+            use()
+    assert not list(tmp_path.iterdir())

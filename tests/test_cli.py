@@ -5,9 +5,8 @@ import subprocess
 import sys
 
 import pytest
-from toy import command, toy_corpus, toy_files
+from toy import command, toy_files
 
-from ss_keras import run_folder
 from ss_keras.options import as_flags, overlay
 from ss_keras.settings import Settings
 from ss_keras.settings_file import read_toml
@@ -54,7 +53,7 @@ def test_a_file_and_its_published_export_score_the_same(saved, tmp_path, capsys)
     for model in (saved, tmp_path / "base"):
         assert command("evaluate", model, "--pairs", tmp_path / "test.csv", "--json") == 0
         scores = json.loads(capsys.readouterr().out)
-        assert scores["word_error_rate"] == pytest.approx(100 / 3)
+        assert scores["sequence_error_rate"] == pytest.approx(100 / 3)
         assert isinstance(scores["bleu"], float)
 
 
@@ -77,6 +76,9 @@ TRAIN = "train --pairs train.tsv --output run"
         ("train --source train.tsv --target valid.tsv --output run", "40"),
         ("train --pairs latin.tsv --output run", "--encoding"),
         ("train --pairs train.tsv --output valid.tsv", "is a file"),
+        ("train --pairs train.tsv --output gs://bucket/run", "local path"),
+        ("compare --pairs train.tsv --output s3://bucket/run", "local path"),
+        (f"{TRAIN} --monitor word_error_rate", "sequence_error_rate"),
         (f"{TRAIN} --epochs 2 --minutes 1", "only one of --epochs and --minutes"),
         (f"{TRAIN} --schedule cosine", "inverse_sigmoid"),
         (f"{TRAIN} --schedule none --floor 0.5", "takes no --floor"),
@@ -145,10 +147,15 @@ def test_one_placeholder_is_not_split_into_letters():
     assert Settings(placeholder="{a}").placeholder == ["{a}"]
 
 
-def test_a_run_records_the_defaults_that_a_release_may_change():
-    def recorded(**options):
-        return run_folder.describe(Settings(**options), toy_corpus(9), toy_corpus(3))
-
-    typed = {"schedule": "linear", "floor": 0.85, "decay_start": 0.6, "epochs": 12}
-    assert recorded() == recorded(**typed) == recorded(preset="default")
-    assert recorded(floor=0.5) == recorded(**typed | {"floor": 0.5}) != recorded()
+def test_evaluate_shows_its_merging_and_can_go_line_by_line(exported, tmp_path, capsys):
+    (tmp_path / "test.tsv").write_text("eins\tone\ndrei\t3\ndrei\tthree\n")
+    evaluate = ("evaluate", exported, "--pairs", tmp_path / "test.tsv")
+    assert command(*evaluate) == 0
+    out, err = capsys.readouterr()
+    assert out.count("|merged:3>2") == 2
+    assert "3 rows were merged into 2 sources" in out
+    assert "The first pair: 'eins' -> 'one'" in err
+    assert command(*evaluate, "--no-merge", "--json") == 0
+    scores = json.loads(capsys.readouterr().out)
+    assert scores["sequence_error_rate"] == pytest.approx(100 / 3)
+    assert (scores["merged"], "merged" in scores["bleu_signature"]) == (False, False)

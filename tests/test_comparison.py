@@ -10,8 +10,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from sacrebleu.metrics import BLEU
-from sacrebleu.significance import PairedTest
 from toy import TINY, assert_same_weights, command, toy_corpus, toy_pairs
 
 from ss_keras import (
@@ -23,6 +21,7 @@ from ss_keras import (
     storage,
     training,
 )
+from ss_keras.defaults import Defaults
 from ss_keras.errors import InputError
 from ss_keras.options import recipe_settings
 
@@ -64,7 +63,7 @@ def test_a_recipe_ties_with_itself_and_a_broken_one_is_worse(study):
 def test_a_last_phase_is_not_scored_by_the_run_that_it_forks_from(corpus, tmp_path, monkeypatch):
     answers = [targets[0] for targets in corpus.references().values()]
 
-    def train(chosen, folder, *_):
+    def train(chosen, defaults, folder, *_):
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "metrics.jsonl").write_text(
             json.dumps({"step": 1, "tokens": 1, "teacher_forcing_probability": 1})
@@ -108,7 +107,7 @@ def test_a_signal_during_a_forks_save_is_not_lost(tmp_path, monkeypatch):
     monkeypatch.setattr(storage, "save_model", signal_and_save)
     chosen = settings.Settings(epochs=1, embedding_dim=4, units=4, batch_size=8, xla=False)
     with pytest.raises(SystemExit):
-        training.train(chosen, tmp_path, (toy_corpus(40),) * 2, 0, pause_after=0.5)
+        training.train(chosen, Defaults(), tmp_path, (toy_corpus(40),) * 2, 0, pause_after=0.5)
 
 
 @pytest.mark.parametrize(
@@ -122,7 +121,7 @@ def test_a_newer_or_damaged_comparison_is_not_overwritten(corpus, tmp_path, text
 
 
 def test_two_starting_models_of_one_name_are_two_runs(corpus, tmp_path):
-    runs, folders = forking.Runs(tmp_path, (corpus, corpus), []), set()
+    runs, folders = forking.Runs(tmp_path, (corpus, corpus), settings.Settings()), set()
     for name in "ab":
         (tmp_path / name).mkdir()
         (tmp_path / name / "model.keras").write_text(name)
@@ -131,7 +130,7 @@ def test_two_starting_models_of_one_name_are_two_runs(corpus, tmp_path):
 
 
 def test_a_whole_number_names_one_run_however_it_is_typed(corpus, tmp_path):
-    runs = forking.Runs(tmp_path, (corpus, corpus), [])
+    runs = forking.Runs(tmp_path, (corpus, corpus), settings.Settings())
     whole, typed, other = (runs.folder(settings.Settings(floor=x)) for x in (0, 0.0, 0.5))
     assert whole == typed != other
 
@@ -186,11 +185,11 @@ def test_html_stays_text_on_a_page_that_needs_no_other_file(study):
 REFERENCES = [[target] for _, target in toy_pairs(300)]
 
 
-def noisy(rate, seed):
+def noisy(rate, seed, rows=None):
     rng = random.Random(seed)
     return [
         " ".join("x" if rng.random() < rate else word for word in row.split())
-        for (row,) in REFERENCES
+        for (row,) in REFERENCES[:rows]
     ]
 
 
@@ -223,9 +222,28 @@ def test_the_t_test_meets_the_printed_tables(seeds, t):
     assert significance.p_over_seeds([0.0] * seeds) == 1
 
 
-def test_with_one_seed_p_is_sacrebleus():
-    first, second = noisy(0.2, 0), noisy(0.19, 1)
-    bleu = BLEU(references=[[row for (row,) in REFERENCES]])
-    _, found = PairedTest([("a", first), ("b", second)], {"BLEU": bleu}, None, "bs")()
-    p = significance.p_value([first], [second], REFERENCES, "bleu")
-    assert p == pytest.approx(found["BLEU"][1].p_value)
+@pytest.mark.parametrize(
+    ("metric", "trials", "least", "most"),
+    [("bleu", 200, 3, 17), ("symbol_error_rate", 1000, 35, 65)],
+)
+def test_equally_good_systems_differ_in_one_trial_of_twenty(
+    metric, trials, least, most, monkeypatch
+):
+    monkeypatch.setattr(significance, "_TRIALS", 99)
+    found = sum(
+        significance.p_value(
+            *([noisy(0.2, f"{trial}{name}", 80)] for name in "ab"), REFERENCES[:80], metric
+        )
+        <= 0.05
+        for trial in range(trials)
+    )
+    assert least <= found <= most
+
+
+def test_p_is_two_sided():
+    # Of the 32 ways to share five rows out, two give all of them to one system.
+    right, wrong, references = [["a"] * 5], [["b"] * 5], [["a"]] * 5
+    for pair in ((right, wrong), (wrong, right)):
+        p = significance.p_value(*pair, references, "sequence_error_rate")
+        assert p == pytest.approx(2 / 32, abs=0.015)
+    assert significance.p_value(right, right, references, "chrf") == 1

@@ -54,7 +54,7 @@ def assert_matches(path, alone):
     assert found["is_compiled"]
     for name in ("weights", "counts", "loss", "probability", "evaluate"):
         np.testing.assert_allclose(found[name], alone[name], atol=1e-5, rtol=0, err_msg=name)
-    first, second = found["flags"]
+    first, second, *_ = found["flags"]
     assert (first != second).sum() > 16
 
 
@@ -63,17 +63,18 @@ def test_two_replicas_match_one_device(alone, tmp_path):
     assert_matches(tmp_path / "found.npz", alone)
 
 
-def test_the_command_uses_every_device(tmp_path):
-    train = ["train", *toy_files(tmp_path), *TINY, "--steps", "2", "--output", tmp_path / "run"]
-    done = subprocess.run([*PROGRAM, "2", *train], capture_output=True, text=True, timeout=PATIENCE)
+def test_a_comparison_of_two_sizes_uses_every_device(tmp_path):
+    words = ["compare", *toy_files(tmp_path), *TINY, "--steps", "2", "--seeds", "1", "--beam", "1"]
+    words += ["--recipe", "a: --units 4", "--recipe", "b: --units 6", "--output", tmp_path / "all"]
+    done = subprocess.run([*PROGRAM, "2", *words], capture_output=True, text=True, timeout=PATIENCE)
     assert done.returncode == 0, done.stderr
-    assert "on 2 CPU replicas" in done.stderr
-    assert [row["step"] for row in metrics(tmp_path / "run")] == [2]
+    assert done.stderr.count("on 2 CPU replicas") == 2
+    assert [metrics(run)[-1]["step"] for run in tmp_path.glob("all/runs/*")] == [2, 2]
 
 
-def test_two_workers_match_one_device(alone, tmp_path):
+def test_two_workers_of_two_devices_each_match_one_device(alone, tmp_path):
     paths = [tmp_path / "0.npz", tmp_path / "1.npz"]
-    finish([[*PROGRAM, 1, path] for path in paths], tmp_path)
+    finish([[*PROGRAM, 2, path] for path in paths], tmp_path)
     for path in paths:
         assert_matches(path, alone)
 
@@ -101,7 +102,21 @@ def test_a_lost_worker_ends_the_job_and_a_restart_resumes_it(tmp_path):
     assert_same_weights(run / "checkpoint.keras", tmp_path / "alone/checkpoint.keras")
 
 
-def test_a_wrong_tf_config_says_so(tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("TF_CONFIG", '{"cluster": {}}')
+@pytest.mark.parametrize(
+    ("cluster", "role", "index", "cause"),
+    [
+        ([], "worker", 0, "must be JSON"),
+        (["worker"], "worker", -1, "must be JSON"),
+        (["worker"], "evaluator", 0, "role 'evaluator'"),
+        (["worker", "ps"], "worker", 0, "role 'ps'"),
+        (["master", "worker"], "master", 0, "role 'master'"),
+    ],
+)
+def test_a_wrong_tf_config_says_so(tmp_path, monkeypatch, capsys, cluster, role, index, cause):
+    config = {
+        "cluster": {x: ["127.0.0.1:1"] for x in cluster},
+        "task": {"type": role, "index": index},
+    }
+    monkeypatch.setenv("TF_CONFIG", json.dumps(config))
     assert command("train", *toy_files(tmp_path), "--output", tmp_path / "run") == 2
-    assert "TF_CONFIG must be JSON" in capsys.readouterr().err
+    assert cause in capsys.readouterr().err

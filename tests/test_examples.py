@@ -63,7 +63,7 @@ def test_the_quickstart_scores_held_out_words_and_calls_its_export(run, monkeypa
     }
     assert not held_out.keys() & names["train"].references().keys()
     printed = capsys.readouterr().out
-    assert re.search(r"On 2,000 held-out words: word error rate \d", printed)
+    assert re.search(r"On 2,000 held-out words: [\d.]+% wrong", printed)
     assert f"{'keras':18}{names['outputs']['translation'].numpy()[0].decode()}\n" in printed
 
 

@@ -15,11 +15,6 @@ TOKENS = np.array([[1, 4, 3], [1, 6, 5]], "int32")
 losses = keras.losses
 
 
-class Guard(keras.callbacks.Callback):
-    def on_train_begin(self, logs=None):
-        logits.guard(self.model)
-
-
 def decoder(**options):
     cell = ss_keras.ScheduledSamplingCell(keras.layers.SimpleRNNCell(4), SIZE, 3)
     return keras.layers.RNN(cell, return_sequences=True, **options)
@@ -54,7 +49,7 @@ def two_outputs():
     return keras.Model(tokens, [decoder(name="words")(Flagged()(tokens)), other])
 
 
-def fit(model, loss, targets=TOKENS, callback=Guard, **options):
+def fit(model, loss, targets=TOKENS, callback=ss_keras.ScheduledSampling, **options):
     if loss is not None:
         model.compile("sgd", loss, **options)
     data = tf.data.Dataset.from_tensors((TOKENS, targets))

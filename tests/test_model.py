@@ -5,6 +5,7 @@ import zipfile
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 from toy import randomize, toy_corpus, toy_model, toy_pairs
@@ -26,7 +27,7 @@ def test_the_loss_is_per_token_and_uses_no_flags(corpus):
     model.sampling_flags.teacher_forcing_probability.assign(0.0)
     dataset = model.make_dataset(toy_corpus(11), batch_size=4, shuffle=False)
     y, weights = (np.concatenate([batch[part] for batch in dataset]) for part in (1, 2))
-    logits = model.predict(dataset, verbose=0)
+    logits = np.concatenate([model(x) for x, _, _ in dataset])
     losses = keras.losses.sparse_categorical_crossentropy(y, logits, from_logits=True).numpy()
     found = model.evaluate(dataset, verbose=0, return_dict=True)
     assert found["loss"] == pytest.approx(losses[weights > 0].mean(), rel=1e-5)
@@ -199,3 +200,39 @@ def test_a_byte_order_mark_changes_no_translation(trained):
         *trained.translate(["eins zwei"]),
         "",
     ]
+
+
+def test_predict_gives_one_row_for_each_pair_in_order(trained):
+    dataset = trained.make_dataset(toy_corpus(30, seed=1), batch_tokens=4)
+    best = trained.predict(dataset, verbose=0).argmax(-1)
+    assert [x.decode() for x in trained.target_tokenizer.detokenize(best).numpy()] == TARGETS
+    with pytest.raises(InputError, match="lost the pairs' order"):
+        trained.predict(dataset.take(2))
+    too_long = ss_keras.Corpus.from_lists(["eins", "eins " * 99], ["one"] * 2)
+    with pytest.raises(InputError, match="Pair 2 has more than 24 tokens"):
+        trained.predict(trained.make_dataset(too_long))
+
+
+def test_predict_takes_text_in_any_container(trained):
+    texts = tf.data.Dataset.from_tensor_slices(SOURCES[:3])
+    for x in (pd.Series(SOURCES[:3]), np.array(SOURCES[:3]), texts, texts.batch(2)):
+        assert trained.predict(x).tolist() == TARGETS[:3]
+    with pytest.raises(InputError):
+        trained.predict(pd.DataFrame({"a": SOURCES, "b": SOURCES}))
+
+
+def test_numpy_numbers_are_options_too(corpus):
+    numbers = {"units": np.int64(4), "dropout": np.float32(0.5), "seed": np.int64(1)}
+    model = toy_model(corpus, vocabulary_size=np.int64(300), **numbers)
+    assert len(model.make_dataset(corpus, batch_size=np.int32(100))) == 4
+    assert json.loads(json.dumps(model.get_config()))["units"] == 4
+
+
+def test_weights_that_are_not_finite_are_refused(corpus, tmp_path):
+    model = toy_model(corpus)
+    model.decoder.output_bias.assign(model.decoder.output_bias * np.nan)
+    model.save(tmp_path / "m.keras")
+    with pytest.raises(InputError, match="NaN"):
+        storage.load_model(tmp_path / "m.keras")
+    with pytest.raises(InputError, match="NaN"):
+        model.translate(["eins"], beam_size=1)

@@ -1,5 +1,10 @@
 """Scores agree with sacreBLEU, and with error rates that are counted by hand."""
 
+import random
+import unicodedata
+
+import jiwer
+import pandas as pd
 import pytest
 import sacrebleu
 
@@ -23,7 +28,7 @@ def test_one_reference_equals_sacrebleu():
 def test_rows_may_differ_in_their_number_of_references():
     scores = score(TRANSLATIONS, [[REFERENCES[0], "A dog.", TRANSLATIONS[0]], TRANSLATIONS[1]])
     assert (scores.bleu, scores.chrf) == pytest.approx((100, 100))
-    assert (scores.word_error_rate, scores.symbol_error_rate) == (0, 0)
+    assert (scores.sequence_error_rate, scores.symbol_error_rate) == (0, 0)
     assert "nrefs:var" in scores.bleu_signature
 
 
@@ -32,7 +37,7 @@ def test_error_rates_use_the_nearest_reference():
         ["R  EH D", "K AE T", "", "AH"],
         [["R IY D", "R EH D"], ["K AE T S", "D AO G"], "AY", ["EY", "AH N"]],
     )
-    assert scores.word_error_rate == 75
+    assert scores.sequence_error_rate == 75
     assert scores.symbol_error_rate == pytest.approx(100 * (0 + 1 + 1 + 1) / (3 + 4 + 1 + 2))
 
 
@@ -57,9 +62,46 @@ def test_text_with_spaces_keeps_the_default_tokenizer(reference):
     assert "tok:13a" in score([reference], [reference]).bleu_signature
 
 
+def test_one_wrong_letter_is_one_wrong_character():
+    scores = score(["amavit"], ["amavat"])
+    assert (scores.sequence_error_rate, scores.symbol_error_rate) == (100, 100)
+    assert scores.character_error_rate == pytest.approx(100 / 6)
+    assert not hasattr(scores, "word_error_rate")
+
+
+@pytest.mark.parametrize("alphabet", ["abc.  ", "abcé  \xa0\t", "小猫喜欢  "])
+def test_error_rates_agree_with_jiwer(alphabet):
+    rng = random.Random(0)
+    found, wanted = (
+        [alphabet[0] + "".join(rng.choices(alphabet, k=rng.randint(0, 20))) for _ in range(50)]
+        for _ in range(2)
+    )
+    scores = score(found, wanted)
+    assert scores.symbol_error_rate == pytest.approx(100 * jiwer.wer(wanted, found))
+    assert scores.character_error_rate == pytest.approx(100 * jiwer.cer(wanted, found))
+
+
+def test_spaces_count_where_the_references_have_them():
+    scores = score(["小 狗喜 欢 骨头"], ["小狗 喜欢 骨头"])
+    assert (scores.sequence_error_rate, scores.symbol_error_rate) == (100, 100)
+    clauses = "ฉันวิ่งในสวนทุกเช้า แล้วก็กลับบ้านไปกินข้าว"
+    scores = score([clauses.replace(" ", "")], [clauses])
+    assert scores.sequence_error_rate == 100
+    assert scores.symbol_error_rate == pytest.approx(100 / len(clauses))
+
+
+def test_the_unicode_form_changes_no_score():
+    text = "Ọmọ náà ń lọ sí ilé ìwé lónìí."
+    for forms in (("NFC", "NFD"), ("NFD", "NFC")):
+        scores = score(*([unicodedata.normalize(form, text)] for form in forms))
+        assert (scores.bleu, scores.chrf, scores.character_error_rate) == pytest.approx(
+            (100, 100, 0)
+        )
+
+
 def test_lowercase_applies_to_every_score():
     scores = score([text.upper() for text in REFERENCES], REFERENCES, lowercase=True)
-    assert (scores.bleu, scores.chrf, scores.word_error_rate) == pytest.approx((100, 100, 0))
+    assert (scores.bleu, scores.chrf, scores.sequence_error_rate) == pytest.approx((100, 100, 0))
 
 
 def test_tokenised_text_gets_no_warning(caplog):
@@ -72,7 +114,7 @@ def test_tokenised_text_gets_no_warning(caplog):
 def test_blank_translations_score_zero():
     scores = score(["", ""], REFERENCES)
     assert (scores.bleu, scores.chrf, scores.length_ratio) == (0, 0, 0)
-    assert (scores.word_error_rate, scores.symbol_error_rate) == (100, 100)
+    assert (scores.sequence_error_rate, scores.symbol_error_rate) == (100, 100)
 
 
 @pytest.mark.parametrize(
@@ -84,6 +126,7 @@ def test_blank_translations_score_zero():
         (["a", "b"], "ab", {}, "`references` takes a list"),
         ([b"a"], ["a"], {}, r"`translations\[0\]` must be a string"),
         (["a"], [[]], {}, r"`references\[0\]` is empty"),
+        (pd.DataFrame({"a": ["a"]}), ["a"], {}, "takes a list, got a DataFrame"),
         ([], [], {}, "nothing to score"),
         (["a"], ["a"], {"tokenize": "flores200"}, "download"),
     ],

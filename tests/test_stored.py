@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import zipfile
 from pathlib import Path
 
 import keras
@@ -11,7 +12,7 @@ import tensorflow as tf
 from store import EPOCHS, LINES, SENTENCE_STEPS, TRAIN, VERSIONS, compare, logits
 from toy import assert_same_weights, command, metrics, toy_files
 
-from ss_keras import presets, training
+from ss_keras import presets, storage, training
 
 STORED = Path(__file__).parent / "stored"
 
@@ -19,6 +20,11 @@ STORED = Path(__file__).parent / "stored"
 @pytest.fixture(params=sorted(path.name for path in STORED.iterdir()))
 def stored(request, tmp_path):
     return shutil.copytree(STORED / request.param, tmp_path / "stored")
+
+
+def renamed(value):
+    """With the keys that a later release gave other names."""
+    return json.loads(json.dumps(value).replace("word_error_rate", "sequence_error_rate"))
 
 
 @pytest.fixture
@@ -56,9 +62,17 @@ def test_an_export_verifies_and_answers(stored, expected):
     assert [text.decode() for text in translations] == expected["translations"]
 
 
+@pytest.fixture
+def _other_presets(monkeypatch):
+    """What is stored holds its own values, whatever has become of its preset."""
+    other = presets.Preset({"units": 3}, "symbols", "symbols", 9, 3, 1.0, {"monitor": "chrf"})
+    monkeypatch.setitem(presets.PRESETS, "default", other)
+
+
+@pytest.mark.usefixtures("_other_presets")
 def test_a_run_resumes_where_it_was(stored, tmp_path):
     run, data = stored / "run", toy_files(tmp_path)
-    train, rows = (*TRAIN, *data, "--output", run, "--epochs", EPOCHS), metrics(run)
+    train, rows = (*TRAIN, *data, "--output", run, "--epochs", EPOCHS), renamed(metrics(run))
     best = shutil.copy(run / "model.keras", tmp_path / "best.keras")
 
     assert command(*train, "--sentence-steps", SENTENCE_STEPS) == 0
@@ -82,13 +96,14 @@ def assert_holds(found, stored):
         assert found == pytest.approx(stored)
 
 
+@pytest.mark.usefixtures("_other_presets")
 def test_a_comparison_is_found_again_and_keeps_its_keys(stored, monkeypatch):
     monkeypatch.setattr(training, "train", None)
     results = json.loads((stored / "comparison/comparison.json").read_text("utf-8"))
     found = compare(stored / "comparison")
     for table in results["tables"]:
         table["signatures"] = {}  # They name sacreBLEU's version.
-    assert_holds(found, results)
+    assert_holds(found, renamed(results) | {"format_version": VERSIONS["comparison"]})
 
 
 def test_schedules_feeds_and_layers_open_from_their_configs(expected):
@@ -97,7 +112,36 @@ def test_schedules_feeds_and_layers_open_from_their_configs(expected):
         assert_holds(keras.saving.serialize_keras_object(opened), config)
 
 
-def test_no_preset_has_changed(expected):
-    """A stored run or model names its preset, and takes its rate and its batch from it."""
-    for name, values in expected["presets"].items():
-        assert values.items() <= presets.PRESETS[name]._asdict().items()
+@pytest.mark.usefixtures("_other_presets")
+def test_a_model_keeps_the_values_that_its_preset_had(stored, expected):
+    for name in ("deep", "paddle"):
+        found = storage.load_model(stored / f"{name}.keras").architecture
+        for key in ("learning_rate", "batch_tokens", "batch_size"):
+            assert getattr(found, f"usual_{key}") == expected["presets"][found.preset][key]
+
+
+def test_a_run_of_format_1_keeps_its_monitor_under_the_new_name(tmp_path):
+    run = shutil.copytree(STORED / "1/run", tmp_path / "run")
+    for path in (run / "run.json", *run.rglob("checkpoint.keras")):
+        monitored_by_rows(path)
+    train = (*TRAIN, *toy_files(tmp_path), "--output", run, "--epochs", EPOCHS)
+    assert command(*train, "--sentence-steps", 2, "--monitor", "sequence_error_rate") == 0
+    assert "word_error_rate" not in (run / "run.json").read_text() + str(metrics(run))
+
+
+def monitored_by_rows(path):
+    """Makes a copy into what `--monitor word_error_rate` left."""
+
+    def change(content):
+        return content.replace(b'"monitor": "bleu"', b'"monitor": "word_error_rate"').replace(
+            b'"best": 0.0', b'"best": 100.0'
+        )
+
+    if path.suffix == ".json":
+        path.write_bytes(change(path.read_bytes()))
+        return
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, change(content) if name.endswith(".json") else content)

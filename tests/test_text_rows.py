@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 import tensorflow as tf
 
-from ss_keras import InputError
+from ss_keras import Corpus, InputError
 from ss_keras.signatures import run_signature
 
 LINES = ["eins zwei", "fünf", "drei drei vier"]
@@ -20,6 +20,7 @@ WORKS = {
     "series": lambda: FRAME["text"],
     "categories": lambda: FRAME["text"].astype("category"),
     "keys": lambda: dict.fromkeys(LINES).keys(),
+    "references": lambda: Corpus.from_lists(LINES, LINES).references(),
     "array": lambda: np.array(LINES),
     "array of bytes": lambda: np.char.encode(LINES),
     "array of StringDType": lambda: np.array(LINES, np.dtypes.StringDType()),
@@ -33,6 +34,7 @@ REFUSED = {
     "2-D array": (lambda: FRAME.to_numpy(), "one column"),
     "2-D tensor": (lambda: tf.constant([LINES]), "one column"),
     "ragged tensor": (lambda: tf.ragged.constant([LINES, []]), "one string for each row"),
+    "dict": (lambda: {"text": LINES}, r'data\["text"\]'),
     "set": (lambda: set(LINES), "sorted"),
     "missing value": (lambda: pd.Series(["a", None]), "index 1.*fillna"),
     "missing value of pandas": (lambda: pd.Series(["a", pd.NA], dtype="string"), "fillna"),

@@ -6,15 +6,18 @@ import shutil
 import signal
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from toy import TINY, assert_same_weights, command, metrics, toy_files, toy_model
 
 import ss_keras
 from ss_keras import run_folder, storage
-from ss_keras.settings import Settings
+from ss_keras.defaults import Defaults
+from ss_keras.settings import MONITORS, Settings
 
 RECIPE = ("--epochs", "3", "--schedule", "linear", "--floor", "0.3", "--seed", "4")
 PHASE = ("--sentence-steps", "6")
@@ -80,9 +83,9 @@ def test_the_folder_holds_the_best_model_the_metrics_and_tensorboard(unbroken):
     assert [row["step"] for row in rows] == [5, 10, 15, 20, 21]
     assert rows[0]["sampled_share"] < rows[2]["sampled_share"]
     assert 0 <= rows[-1]["sentence_score"] <= 1
-    best = max(row["val_bleu"] for row in rows)
+    best = min(row["val_character_error_rate"] for row in rows)
     saved_at = storage.load_model(unbroken / "model.keras").sampling_flags.counts.batches
-    assert {row["step"]: row["val_bleu"] for row in rows}[saved_at] == best
+    assert {row["step"]: row["val_character_error_rate"] for row in rows}[saved_at] == best
     events = EventAccumulator(str(unbroken / "tensorboard")).Reload()
     assert [event.step for event in events.Tensors("val_bleu")] == [5, 10, 15, 20, 21]
     assert events.Tensors("teacher_forcing_probability")
@@ -119,6 +122,7 @@ def test_other_data_and_a_second_run_are_refused(train, copy, capsys):
         ("run.json", json.dumps({"format_version": 99}), "format version 99"),
         ("run.json", "{", "run.json is damaged"),
         ("checkpoint.keras", "", "checkpoint.keras is damaged"),
+        ("checkpoint.keras", "", "To go on from its best model, pass --init-from"),
     ],
 )
 def test_a_newer_or_damaged_folder_says_so(train, copy, capsys, name, content, cause):
@@ -127,16 +131,53 @@ def test_a_newer_or_damaged_folder_says_so(train, copy, capsys, name, content, c
     assert cause in capsys.readouterr().err
 
 
-def test_fine_tuning_starts_from_the_model_and_stops_when_it_gains_nothing(
-    train, unbroken, tmp_path, capsys
-):
-    settings = tmp_path / "run.toml"
-    settings.write_text("learning_rate = 1e-9\nvalidate-every = 2\npatience = 9\nxla = false\n")
-    options = ("--init-from", unbroken, "--config", settings, "--patience", 2)
-    assert command(*train[:5], *options, "--output", tmp_path / "run") == 0
-    assert "Stopped early" in capsys.readouterr().err
-    assert [row["step"] for row in metrics(tmp_path / "run")] == [2, 4, 6]
-    assert_same_weights(tmp_path / "run/model.keras", unbroken / "model.keras")
+def test_fine_tuning_keeps_its_start_and_resumes_without_it(train, unbroken, tmp_path, capsys):
+    settings, run = tmp_path / "run.toml", tmp_path / "run"
+    settings.write_text("validate-every = 2\nsteps = 9\nxla = false\n")
+    parent = shutil.copy(unbroken / "model.keras", tmp_path / "parent.keras")
+    tune = (*train[:5], "--init-from", parent, "--config", settings, "--output", run)
+    assert command(*tune, "--steps", 4) == 0
+    err = capsys.readouterr().err
+    assert (
+        "--batch-size 32 --monitor character_error_rate, and the optimizer for fine-tuning" in err
+    )
+    assert "Nothing beat the starting model beyond noise" in err
+    parent.unlink()
+    assert command(*tune, "--steps", 6, "--micro-batches", 2) == 0
+    assert "Resuming from step 4" in capsys.readouterr().err
+    assert [row["step"] for row in metrics(run)] == [0, 2, 4, 6]
+    assert_same_weights(run / "model.keras", unbroken / "model.keras")
+
+
+def test_a_lost_best_model_is_written_again_or_named(train, tmp_path, monkeypatch, capsys):
+    def scripted(*_):
+        return types.SimpleNamespace(**dict.fromkeys([*MONITORS, "length_ratio"], next(errors)))
+
+    errors, best = iter([5, 6, 7]), tmp_path / "model.keras"
+    monkeypatch.setattr("ss_keras.translation_score.score", scripted)
+    run = (*train, "--averaging", 0.5, "--patience", 1, "--output", tmp_path)
+    assert command(*run, "--epochs", 1) == 0
+    whole = shutil.copy(best, tmp_path / "whole.keras")
+    best.write_bytes(best.read_bytes()[:999])
+    assert command(*run, "--epochs", 1) == 0
+    assert_same_weights(best, whole)
+
+    best.unlink()
+    capsys.readouterr()
+    assert command(*run, "--epochs", 9) == 2
+    out, err = capsys.readouterr()
+    assert not out
+    assert "Stopped early" in err
+    assert f"step 5, is missing or damaged. The run's latest model is {tmp_path}/checkpoint" in err
+
+
+def test_a_full_disk_is_not_called_a_lack_of_memory(train, tmp_path, monkeypatch, capsys):
+    def fail(*_, **__):
+        raise tf.errors.ResourceExhaustedError(None, None, "events; No space left on device")
+
+    monkeypatch.setattr(tf.summary, "scalar", fail)
+    assert command(*train, "--steps", 1, "--output", tmp_path) == 1
+    assert f"{tmp_path}/tensorboard: No space left on device" in capsys.readouterr().err
 
 
 def test_the_best_model_holds_the_averaged_weights(train, tmp_path, monkeypatch):
@@ -187,6 +228,7 @@ def test_a_typed_length_replaces_the_files(train, tmp_path, monkeypatch):
 
 def test_a_starting_model_cannot_be_added_to_a_run(train, unbroken, copy):
     data = [ss_keras.Corpus.from_table(path) for path in (train[2], train[4])]
-    manifest = run_folder.describe(Settings(init_from=unbroken), *data)
+    settings = Settings(init_from=unbroken)
+    manifest = run_folder.describe(settings, Defaults(), *data)
     with pytest.raises(ss_keras.InputError, match="--init-from was not given"):
-        run_folder.resumes(copy, manifest)
+        run_folder.resumes(copy, settings, manifest)

@@ -16,6 +16,10 @@ from ss_keras.corpus.spool import Spool
 from ss_keras.errors import InputError, check_number
 
 
+class References(dict[str, list[str]]):
+    """Each source with its targets. It is the one dict whose keys `translate` takes as lines."""
+
+
 class Corpus:
     """Pairs of `(source, target)` strings, in Unicode NFC and without outer whitespace.
 
@@ -164,7 +168,7 @@ class Corpus:
 
     def references(self) -> dict[str, list[str]]:
         """Returns each distinct source, in first-seen order, with all its targets, in memory."""
-        references: dict[str, list[str]] = {}
+        references = References()
         for source, target in self:
             references.setdefault(source, []).append(target)
         return references
