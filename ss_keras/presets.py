@@ -12,7 +12,7 @@ BATCH_TOKENS = 1100
 # The optimizer with which a trained model goes on. Under so large an epsilon, a weight moves only
 # as far as its gradient asks. Under the usual one, each would move by the whole rate, and a few
 # hundred pairs would wear down all that they do not mention.
-FINE_TUNING = {
+FINE_TUNING: Mapping[str, Any] = {
     "learning_rate": 1e-3,
     "epsilon": 5e-3,
     "global_clipnorm": 1,
