@@ -18,24 +18,26 @@ class FlagCount(keras.callbacks.Callback):
     def __init__(self) -> None:
         super().__init__()
         self.seen = {"batches": 0, "tokens": 0}
+        self._is_new = True
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._epoch_start: dict[str, int] | None = None
         self._has_begun = False
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        first_batch = self.model._run_length.first_batch
-        counts = self.model.sampling_flags.counts
+        if not self._has_begun:
+            self.seen = self._epoch_start or self._first_count(epoch)
+        self._has_begun, self._is_new, self._epoch_start = True, False, dict(self.seen)
+
+    def _first_count(self, epoch: int) -> dict[str, int]:
+        counts, skipped = self.model.sampling_flags.counts, self.model._run_length.first_batch
+        if not self._is_new and counts.batches:
+            return self.seen
         # A model that has only been teacher-forced, in a run of its own, starts the schedule anew.
-        if not self._has_begun and (epoch or first_batch or counts.sampled_tokens):
-            # The batches before `first_batch` are read again, and skipped.
-            self.seen = self._epoch_start or {
-                "batches": max(0, counts.batches - first_batch),
-                "tokens": counts.tokens,
-            }
-        elif not self._has_begun and not counts.batches:
-            self.seen = dict.fromkeys(self.seen, 0)
-        self._has_begun, self._epoch_start = True, dict(self.seen)
+        if epoch or skipped or counts.sampled_tokens:
+            # The skipped batches of a resumed epoch are read again, and so counted again.
+            return {"batches": max(0, counts.batches - skipped), "tokens": counts.tokens}
+        return {"batches": 0, "tokens": 0}
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if self.model._run_length.batch == self.model._run_length.epoch_steps:

@@ -17,7 +17,7 @@ _LEAST_TOKENS = 1_650_000
 _COUNT_TOKENS: dict[str, Callable[[str], float]] = {
     "characters": len,
     "symbols": count_words,
-    "subwords": lambda text: 1.3 * count_words(text),
+    "subwords": lambda text: max(1.3 * count_words(text), len(text) / 5),
 }
 _STEPS_BETWEEN_SCORES = 125
 # On a thousand words it scores about as well as the usual width, in under half the time.
@@ -66,14 +66,13 @@ class Defaults:
         tokens = len(corpus) * (statistics.fmean(map(_COUNT_TOKENS[kind], targets)) + 1)
         epochs = min(_MOST_EPOCHS, max(_EPOCHS, round(_LEAST_TOKENS / tokens)))
         is_small = epochs == _MOST_EPOCHS
+        scores_less_often = is_small and not settings.given(*LENGTHS)
         has_few_words = is_small and kind != "subwords" and preset.follows_data
         return dataclasses.replace(
             defaults,
             model=_NARROW if has_few_words else {},
             epochs=epochs,
-            validate_every=_STEPS_BETWEEN_SCORES
-            if is_small and not settings.given(*LENGTHS)
-            else None,
+            validate_every=_STEPS_BETWEEN_SCORES if scores_less_often else None,
             keeps_latest=has_few_held_out,
         )
 

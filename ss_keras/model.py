@@ -20,7 +20,7 @@ from ss_keras.network import Network
 from ss_keras.presets import preset_named
 from ss_keras.scalars import plain
 from ss_keras.signatures import LENGTH_MARGIN, Decoding, Signatures, run_signature, warn_of_cuts
-from ss_keras.spaces import as_plain, rare_spaces
+from ss_keras.spaces import rare_spaces
 from ss_keras.tokenizer import Tokenizer
 from ss_keras.trainer import Trainer
 from ss_keras.vocabulary import make_tokenizer
@@ -107,8 +107,7 @@ class Seq2Seq(Trainer):
                 usual = _fitting_kinds(corpus, kinds, shared_vocabulary)
             kinds = tuple(u if k is None else k for k, u in zip(kinds, usual, strict=True))
         source_vocabulary, target_vocabulary = kinds
-        spaces = options.setdefault("rare_spaces", rare_spaces(sources))
-        sources = [text.decode() for text in as_plain(sources, spaces).numpy()]
+        options.setdefault("rare_spaces", rare_spaces(sources))
         (size,) = plain(vocabulary_size)
         rest = (len(corpus), size, placeholders)
         if not shared_vocabulary:

@@ -70,6 +70,11 @@ class Network(keras.Model):
         """Float32 logits `[batch, time, vocabulary]` for a batch from `make_dataset`."""
         return self._logits(self._decode(*self._draw(inputs, training)))
 
+    @property
+    def _is_trained(self) -> bool:
+        """The bias starts at zero. The count of batches would not do: fine-tuning resets it."""
+        return bool(self.decoder.output_bias.numpy().any())
+
     def _is_finite(self) -> bool:
         return all(np.isfinite(weight.numpy()).all() for weight in self.weights)
 

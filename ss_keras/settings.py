@@ -110,7 +110,9 @@ class Settings(Pairs):
     sentence_samples: int | None = _option("Last phase", "For each source. By default 4.")
     sentence_temperature: float | None = _option("Last phase", "Of the samples. By default 1.")
     sentence_score: str | None = _option("Last phase", "overlap (the default) or edit_distance.")
-    sentence_learning_rate: float | None = _option("Last phase", "By default a tenth of the peak.")
+    sentence_learning_rate: float | None = _option(
+        "Last phase", "By default a tenth of --learning-rate or the preset's."
+    )
 
     init_from: Path | None = _option("Model", "Fine-tune this run folder or .keras file.")
     preset: str | None = _option("Model", f"{', '.join(PRESETS)}. Other options change it.")

@@ -38,7 +38,7 @@ class _Side(NamedTuple):
             statistics.fmean(map(count_words, distinct)),
             statistics.fmean(map(len, distinct)) <= _SHORT_CHARACTERS,
             is_closed,
-            is_closed and statistics.fmean(map(len, counts.elements())) <= _SYMBOL_CHARACTERS,
+            is_closed and statistics.fmean(map(len, counts)) <= _SYMBOL_CHARACTERS,
         )
 
 

@@ -84,7 +84,7 @@ class Trainer(Network):
             updater._all_reduce_sum_gradients = list
 
     def _default_optimizer(self, last_phase: bool) -> keras.optimizers.Optimizer:
-        if last_phase or not self.sampling_flags.counts.batches:
+        if last_phase or not self._is_trained:
             return default_optimizer(self.architecture, last_phase=last_phase)
         logging.getLogger("ss_keras").warning(
             "The model is trained already, so it gets the optimizer for fine-tuning, which wants "

@@ -68,6 +68,8 @@ def train(
         _log.info(f"{len(corpus):,} pairs to train on, and {len(valid):,} to validate on.")
         with strategy.scope():
             if resumes:
+                if settings.init_from and not settings.init_from.exists():
+                    _log.warning(f"{settings.init_from} is gone. The run's checkpoint is enough.")
                 model = storage.load_model(folder / checkpoint.FILE_NAME)
             else:
                 model = recipes.new_model(settings, defaults, corpus)

@@ -23,6 +23,10 @@ _SURE_LEVEL = 0.01
 _log = logging.getLogger("ss_keras")
 
 
+def _fitting_monitor(corpus: Corpus) -> str:
+    return text_kind.fitting_monitor(target for _, target in corpus._sample(text_kind.SAMPLE_PAIRS))
+
+
 class TranslationScore(keras.callbacks.Callback):
     """Translates held-out pairs after each epoch, and logs the scores for other callbacks.
 
@@ -74,7 +78,7 @@ class TranslationScore(keras.callbacks.Callback):
         self._corpus, self._references = corpus, corpus.references()
         self.beam_size, self.every_steps, self.patience = plain(*counts.values())
         self._is_monitor_given = monitor is not None
-        self.monitor = monitor or text_kind.fitting_monitor(target for _, target in corpus)
+        self.monitor = monitor or _fitting_monitor(corpus)
 
     @property
     def stops_early(self) -> bool:
@@ -94,8 +98,10 @@ class TranslationScore(keras.callbacks.Callback):
         # The translations with the best score, if `_keeps_latest` needs them.
         self._leader: list[str] | None = None
         self._has_begun = False
-        if self._run.origin:
-            report_overlap(self._run.origin.corpus, self._references, "validation")
+        if made := self._run.origin:
+            report_overlap(made.corpus, self._references, "validation")
+            if not self._is_monitor_given:  # A few validation rows say less of the targets.
+                self.monitor = _fitting_monitor(made.corpus)
         if self.best_path and distribute.is_chief(self.model.distribute_strategy):
             self.best_path.parent.mkdir(parents=True, exist_ok=True)
 
@@ -111,7 +117,7 @@ class TranslationScore(keras.callbacks.Callback):
 
     def _is_fine_tuning(self) -> bool:
         # The last phase gains too little at a time to be told from noise.
-        is_trained = self.model.sampling_flags.counts.batches and not self.model._sentence_loss
+        is_trained = self.model._is_trained and not self.model._sentence_loss
         return bool(self.best_path and is_trained and not self._run.step)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:

@@ -268,6 +268,22 @@ def test_flags_from_the_dataset_go_on_after_a_resume(run, tmp_path, step):
     assert run.model.sampling_flags.counts.sampled_tokens == sampled > 100
 
 
+def test_a_second_fit_goes_on_from_the_datasets_own_count(run, tmp_path):
+    run(tmp_path, epochs=1)
+    asked = []
+
+    def schedule(batches):
+        asked.append(batches)
+        return 0.5
+
+    schedule.unit = "batches"
+    dataset = run.model.make_dataset(toy_corpus(40), batch_size=8)
+    flagged = ss_keras.append_flags(dataset, schedule)
+    for data in (flagged, dataset, flagged):
+        run.model.fit(data, verbose=0)
+    assert asked == list(range(5, 15))
+
+
 def test_a_run_whose_batches_are_now_cut_otherwise_goes_on(run, tmp_path, monkeypatch, caplog):
     with pytest.raises(MemoryError):
         run(tmp_path, At(8, crash))

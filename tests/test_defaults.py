@@ -33,6 +33,10 @@ KINDS = {
         f"{rng.choice(['amare', 'videre'])} T;{rng.randint(1, 50)}",
         word(rng),
     ),
+    "tags": lambda rng: (
+        f"{word(random.Random(rng.randint(1, 20)))} V {rng.choice('abcd')} {rng.randint(1, 3)}",
+        word(rng),
+    ),
     "phonemes": spelled,
     "titles": lambda rng: (sentence(rng), word(rng)),
     "sentences": lambda rng: (sentence(rng), sentence(rng)),
@@ -52,6 +56,7 @@ def made(kind, count):
         ("forms", ("characters", "characters"), "character_error_rate"),
         ("phrases", ("characters", "characters"), "character_error_rate"),
         ("paradigms", ("characters", "characters"), "character_error_rate"),
+        ("tags", ("characters", "characters"), "character_error_rate"),
         ("phonemes", ("characters", "symbols"), "symbol_error_rate"),
         ("titles", ("subwords", "characters"), "character_error_rate"),
         ("sentences", ("subwords", "subwords"), "bleu"),

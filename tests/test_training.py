@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from toy import TINY, assert_same_weights, command, metrics, toy_files, toy_model
 
 import ss_keras
-from ss_keras import run_folder, storage
+from ss_keras import presets, run_folder, storage
 from ss_keras.defaults import Defaults
 from ss_keras.settings import MONITORS, Settings
 
@@ -147,6 +147,9 @@ def test_fine_tuning_keeps_its_start_and_resumes_without_it(train, unbroken, tmp
     assert "Resuming from step 4" in capsys.readouterr().err
     assert [row["step"] for row in metrics(run)] == [0, 2, 4, 6]
     assert_same_weights(run / "model.keras", unbroken / "model.keras")
+    kept = storage.load_model(run / "model.keras")
+    kept.compile(jit_compile=False)
+    assert kept.optimizer.epsilon == presets.FINE_TUNING["epsilon"]
 
 
 def test_a_lost_best_model_is_written_again_or_named(train, tmp_path, monkeypatch, capsys):
