@@ -62,8 +62,8 @@ class RunLength(keras.callbacks.Callback):
         # Not zero if the epochs before a resume had another number of batches.
         self._step_offset = 0
         self.rate = RateCurve(self.model.optimizer, self.callbacks)
-        if self.may_stop_early and self.rate.follows_run():
-            self.rate.report_span(self.planned)
+        if self._may_stop_early and self.rate.follows_run():
+            self.rate.report_span(self._planned)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self.epoch, self.batch = epoch, self.first_batch
@@ -105,15 +105,15 @@ class RunLength(keras.callbacks.Callback):
         self.rate.restore()
 
     @property
-    def may_stop_early(self) -> bool:
+    def _may_stop_early(self) -> bool:
         """Whether a callback waits only so long for a better score."""
         return any(
-            isinstance(x, keras.callbacks.EarlyStopping) or getattr(x, "stops_early", False)
+            isinstance(x, keras.callbacks.EarlyStopping) or getattr(x, "_stops_early", False)
             for x in self.callbacks
         )
 
     @property
-    def planned(self) -> str:
+    def _planned(self) -> str:
         """The run's length, in words."""
         if self.minutes:
             return f"{self.minutes:g} minutes"

@@ -77,9 +77,9 @@ class ScheduledSampling(keras.callbacks.Callback):
         start = getattr(self.schedule, "start", 0)
         when = f", and ε starts to fall only after {start:.0%} of it" if start else ""
         # In another model the other callbacks cannot be seen, so a long run stands for them.
-        if self._run.may_stop_early or (self._own_run and self._run.epochs >= _MANY_EPOCHS):
+        if self._run._may_stop_early or (self._own_run and self._run.epochs >= _MANY_EPOCHS):
             _log.warning(
-                f"The sampling schedule spans the whole run of {self._run.planned}{when}. A run "
+                f"The sampling schedule spans the whole run of {self._run._planned}{when}. A run "
                 "that stops early misses the rest, so plan the length that you expect to need."
             )
 

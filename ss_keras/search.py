@@ -173,7 +173,7 @@ def _token_id(name: str, value: Any) -> tf.Tensor:
     """An int32 scalar, from an integer of any type. A lookup layer gives int64."""
     (value,) = plain(value)
     if not (tf.is_tensor(value) and value.dtype.is_integer and value.shape.is_compatible_with([])):
-        check_number(name, value, 0, 2**31 - 1, whole=True)
+        check_number(name, value, -(2**31), 2**31 - 1, whole=True)  # A negative end is never met.
     return tf.cast(value, tf.int32)
 
 

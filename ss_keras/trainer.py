@@ -30,6 +30,7 @@ class Trainer(Network):
 
     _run_length: RunLength | None = None
     _batches_to_skip = 0
+    _loss_weight = 1.0
     _sentence_loss: SentenceLoss | None = None
     _score_trackers: tuple[keras.metrics.Mean, ...] = ()
     train_function: Any

@@ -81,7 +81,7 @@ class TranslationScore(keras.callbacks.Callback):
         self.monitor = monitor or _fitting_monitor(corpus)
 
     @property
-    def stops_early(self) -> bool:
+    def _stops_early(self) -> bool:
         return bool(self.patience)
 
     def on_train_begin(self, logs: Any = None) -> None:
