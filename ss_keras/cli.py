@@ -118,7 +118,7 @@ def train(context: typer.Context, config: Config = None, **options: Any) -> None
     monitor = defaults.fill(settings).monitor
     result = f"a greedy validation {monitor} of {best[f'val_{monitor}']:.2f}"
     if best["step"]:
-        kind = "kept" if defaults.keeps_latest else "best"
+        kind = "kept" if defaults.keeps_latest or defaults.scores_start else "best"
         _log.info(f"The {kind} model is from step {best['step']}, with {result}.")
     else:
         _log.warning(

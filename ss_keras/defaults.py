@@ -10,6 +10,7 @@ from ss_keras.corpus import Corpus
 from ss_keras.presets import FINE_TUNING, PRESETS
 from ss_keras.scoring import count_words
 from ss_keras.settings import DEFAULT_SCHEDULE, LENGTHS, Settings
+from ss_keras.significance import FEW_ROWS
 
 _EPOCHS, _MOST_EPOCHS = 12, 60
 # A small corpus has about 25 batches an epoch, and needs some 1,500 in all.
@@ -23,9 +24,13 @@ _STEPS_BETWEEN_SCORES = 125
 # On a thousand words it scores about as well as the usual width, in under half the time.
 _NARROW = {"embedding_dim": 64, "units": 128}
 _MOST_HELD_OUT = 1000
-# Fewer sources than this cannot tell two good models apart.
-_ENOUGH_HELD_OUT = 100
 _FINE_TUNING_ROWS = 32
+# Fine-tuning needs some 120 batches, which is this many pairs with those that are held out.
+_FINE_TUNING_PAIRS = 4800
+
+
+def _epochs_for(wanted: float) -> int:
+    return min(_MOST_EPOCHS, max(_EPOCHS, round(wanted)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,20 +56,19 @@ class Defaults:
         targets = [target for _, target in sample]
         preset = PRESETS[settings.preset or "default"]
         defaults = cls(preset.run, monitor=text_kind.fitting_monitor(targets))
-        has_few_held_out = holds_out and len(corpus) <= 20 * _ENOUGH_HELD_OUT
         if settings.init_from:
             return dataclasses.replace(
                 defaults,
+                epochs=_epochs_for(_FINE_TUNING_PAIRS / len(corpus)),
                 # The usual 25 batches an epoch would have fewer.
                 batch_size=_FINE_TUNING_ROWS if len(corpus) < 25 * _FINE_TUNING_ROWS else None,
                 optimizer=FINE_TUNING,
                 scores_start=True,
-                least_held_out=_ENOUGH_HELD_OUT,
-                keeps_latest=has_few_held_out,
+                least_held_out=FEW_ROWS,
             )
         _, kind = text_kind.fitting_vocabularies(sample, len(corpus))
         tokens = len(corpus) * (statistics.fmean(map(_COUNT_TOKENS[kind], targets)) + 1)
-        epochs = min(_MOST_EPOCHS, max(_EPOCHS, round(_LEAST_TOKENS / tokens)))
+        epochs = _epochs_for(_LEAST_TOKENS / tokens)
         is_small = epochs == _MOST_EPOCHS
         scores_less_often = is_small and not settings.given(*LENGTHS)
         has_few_words = is_small and kind != "subwords" and preset.follows_data
@@ -73,7 +77,7 @@ class Defaults:
             model=_NARROW if has_few_words else {},
             epochs=epochs,
             validate_every=_STEPS_BETWEEN_SCORES if scores_less_often else None,
-            keeps_latest=has_few_held_out,
+            keeps_latest=holds_out and len(corpus) <= 20 * FEW_ROWS,
         )
 
     def fill(self, settings: Settings) -> Settings:

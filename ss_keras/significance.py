@@ -9,6 +9,8 @@ import numpy as np
 from ss_keras.scoring import row_statistics
 
 LEVEL = 0.05
+# The scores of so few rows cannot tell two good models apart.
+FEW_ROWS = 100
 _TRIALS = 2000
 Outputs = Sequence[Sequence[str]]  # for each seed, a translation of each row
 

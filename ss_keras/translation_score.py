@@ -17,7 +17,7 @@ from ss_keras.scoring import score
 from ss_keras.settings import MONITORS
 from ss_keras.signatures import run_signature
 
-# A run looks at its monitor a dozen times, so one look has to be surer than usual.
+# A run looks a dozen times, so one sign alone has to be surer than usual.
 _SURE_LEVEL = 0.01
 
 _log = logging.getLogger("ss_keras")
@@ -95,7 +95,7 @@ class TranslationScore(keras.callbacks.Callback):
         self._kept: list[Any] | None = None
         # The score, the translations and the losses of a starting model.
         self._start: dict[str, Any] | None = None
-        # The translations with the best score, if `_keeps_latest` needs them.
+        # The translations with the best score, where a later model need only match it within noise.
         self._leader: list[str] | None = None
         self._has_begun = False
         if made := self._run.origin:
@@ -152,7 +152,8 @@ class TranslationScore(keras.callbacks.Callback):
                 losses = self.model._pair_losses(self._corpus)
                 self._start = {"score": value, "translations": translations, "losses": losses}
         if improved:
-            self.best, self._leader = value, translations if self._keeps_latest else None
+            is_rough = self._keeps_latest or (self._start and self._has_few_rows)
+            self.best, self._leader = value, translations if is_rough else None
         self.wait, self._scored_step = 0 if improved else self.wait + 1, self._run.step
         if self.patience and self.wait >= self.patience:
             self.model.stop_training = True
@@ -176,16 +177,23 @@ class TranslationScore(keras.callbacks.Callback):
         return self._gain(value, self._kept[1]) >= 0
 
     def _beats(self, start: dict[str, Any], value: float, translations: list[str]) -> bool:
-        """Whether the score is better, and not by luck. On few rows, only the loss can show it."""
-        if self._gain(value, start["score"]) <= 0:
+        """Whether the model is better, and not by luck. On few rows, only the loss can show it."""
+        is_ahead = self._gain(value, start["score"]) > 0
+        if not is_ahead and not self._has_few_rows:
             return False
         losses = self.model._pair_losses(self._corpus)
         is_lower = sum(losses) < sum(start["losses"])
         p = self._agreed(significance.p_of_sums(start["losses"], losses) if is_lower else 1)
+        if not is_ahead:
+            return p < _SURE_LEVEL
         return (
             p < significance.LEVEL
             or self._p_value(start["translations"], translations) < _SURE_LEVEL
         )
+
+    @property
+    def _has_few_rows(self) -> bool:
+        return len(self._references) <= significance.FEW_ROWS
 
     def _p_value(self, first: list[str], second: list[str]) -> float:
         references = list(self._references.values())

@@ -105,6 +105,7 @@ def test_fine_tuning_holds_out_enough_to_decide():
         for settings in (Settings(), Settings(init_from="old"))
     )
     assert list(held_out) == [10, 50]
+    assert Defaults.fitting(Settings(init_from="old"), corpus).epochs == 24
 
 
 def test_a_run_says_what_it_chose_and_keeps_it_when_the_defaults_change(

@@ -1,5 +1,7 @@
 """Freezing, penalties, averages and optimizers work in a `Seq2Seq` as in any Keras model."""
 
+from types import SimpleNamespace
+
 import keras
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from toy import assert_same_weights, toy_corpus, toy_model
 
 import ss_keras
 from ss_keras import presets, storage
+from ss_keras.settings import MONITORS
 
 
 @pytest.mark.parametrize("before_compile", [True, False])
@@ -86,6 +89,36 @@ def test_a_run_with_two_optimizers_resumes(corpus, tmp_path):
 
     fit(tmp_path / "a", [1])
     assert_same_weights(fit(tmp_path / "a", [2]), fit(tmp_path / "b", [1, 2]))
+
+
+@pytest.mark.parametrize(
+    ("rows", "loss", "bleu", "is_beaten"),
+    [
+        (50, 1, 29, True),
+        (50, 2, 31, False),
+        (50, 3, 31, False),
+        (150, 1, 29, False),
+        (150, 1, 31, True),
+    ],
+)
+def test_on_few_rows_the_loss_can_show_what_the_score_hides(
+    trained, tmp_path, monkeypatch, rows, loss, bleu, is_beaten
+):
+    valid = ss_keras.Corpus.from_lists([f"eins {n}" for n in range(rows)], ["one"] * rows)
+    losses, scores, saved = iter([2, loss]), iter([30, bleu]), []
+    monkeypatch.setattr(type(trained), "_pair_losses", lambda *_: [next(losses)] * rows)
+    monkeypatch.setattr(storage, "save_model", lambda *_: saved.append(True))
+    monkeypatch.setattr(
+        "ss_keras.translation_score.score",
+        lambda *_: SimpleNamespace(**dict.fromkeys([*MONITORS, "length_ratio"], next(scores))),
+    )
+    callback = ss_keras.TranslationScore(valid, monitor="bleu", best_path=tmp_path / "best.keras")
+    monkeypatch.setattr(trained, "_run_length", ss_keras.RunLength())
+    callback.set_model(trained)
+    callback.on_train_begin()
+    callback.on_epoch_begin(0)
+    callback._score({})
+    assert len(saved) == 1 + is_beaten
 
 
 def test_a_trained_model_stays_the_best_until_a_real_change_beats_it(trained, tmp_path):
