@@ -13,8 +13,9 @@ from ss_keras.settings import DEFAULT_SCHEDULE, LENGTHS, Settings
 from ss_keras.significance import FEW_ROWS
 
 _EPOCHS, _MOST_EPOCHS = 12, 60
-# A small corpus has about 25 batches an epoch, and needs some 1,500 in all.
-_LEAST_TOKENS = 1_650_000
+# The target tokens that a run on little text needs. Spelling takes some 1,500 batches to learn,
+# but on 2,000 sentences, four times this many gained nothing.
+_LEAST_TOKENS = {"characters": 1_650_000, "symbols": 1_650_000, "subwords": 400_000}
 _COUNT_TOKENS: dict[str, Callable[[str], float]] = {
     "characters": len,
     "symbols": count_words,
@@ -68,7 +69,7 @@ class Defaults:
             )
         _, kind = text_kind.fitting_vocabularies(sample, len(corpus))
         tokens = len(corpus) * (statistics.fmean(map(_COUNT_TOKENS[kind], targets)) + 1)
-        epochs = _epochs_for(_LEAST_TOKENS / tokens)
+        epochs = _epochs_for(_LEAST_TOKENS[kind] / tokens)
         is_small = epochs == _MOST_EPOCHS
         scores_less_often = is_small and not settings.given(*LENGTHS)
         has_few_words = is_small and kind != "subwords" and preset.follows_data

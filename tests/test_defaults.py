@@ -84,7 +84,7 @@ def test_little_text_gets_a_longer_run_unless_a_length_is_given():
     assert length("forms", 100) == length("phrases", 1000) == length("sentences", 100) == (60, 125)
     assert length("forms", 100, epochs=3) == (3, None)
     assert length("forms", 100, steps=3) == (None, None)
-    assert length("forms", 19_900) == length("sentences", 12_000) == (12, None)
+    assert length("forms", 19_900) == length("sentences", 3000) == (12, None)
 
 
 def test_python_chooses_the_same_vocabularies_and_says_so(caplog):
