@@ -13,6 +13,7 @@ from ss_keras.sampling import Counts, SamplingFlags
 from ss_keras.settings import DEFAULT_SCHEDULE
 
 _MANY_EPOCHS = 100
+_FAR_AHEAD = 1e15
 
 _log = logging.getLogger("ss_keras")
 
@@ -94,10 +95,13 @@ class ScheduledSampling(keras.callbacks.Callback):
 
     @property
     def _is_teacher_forcing(self) -> bool:
-        """Whether the schedule is meant to stay at 1. A function is tried at the run's end only."""
-        if not isinstance(self.schedule, schedules.Schedule) and self.unit != "run":
-            return not self.model.stop_training or self._run._is_over
-        return self.schedule(1 if self.unit == "run" else 10**15) == 1
+        """Whether ε is meant to stay at 1."""
+        if self.unit == "run":
+            return self.schedule(1) == 1
+        if type(self.schedule).__module__ == schedules.__name__:
+            return self.schedule(_FAR_AHEAD) == 1
+        # A user's own may fail so far ahead, so it is trusted unless the run was cut short.
+        return not self.model.stop_training or self._run._is_over
 
     def _find_layers(self, required: bool) -> None:
         self._layers = [x for x in self.model._flatten_layers() if isinstance(x, SamplingFlags)]
