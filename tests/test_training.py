@@ -135,7 +135,9 @@ def test_fine_tuning_keeps_its_start_and_resumes_without_it(train, unbroken, tmp
     settings, run = tmp_path / "run.toml", tmp_path / "run"
     settings.write_text("validate-every = 2\nsteps = 9\nxla = false\n")
     parent = shutil.copy(unbroken / "model.keras", tmp_path / "parent.keras")
-    tune = (*train[:5], "--init-from", parent, "--config", settings, "--output", run)
+    few = tmp_path / "few.tsv"  # Three rows cannot show that a gain is more than luck.
+    few.write_text("eins\tone\nzwei\ttwo\ndrei\tthree\n")
+    tune = (*train[:4], few, "--init-from", parent, "--config", settings, "--output", run)
     assert command(*tune, "--steps", 4) == 0
     err = capsys.readouterr().err
     assert (
