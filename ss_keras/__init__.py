@@ -4,7 +4,7 @@ import os
 import re
 import sys
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 
 def _is_the_command() -> bool:
