@@ -66,6 +66,9 @@ def read(tmp_path_factory):
         ("a.csv", "Words,\n,\nsource,target\n" + CSV),
         ("a.csv", "Words, 2024, final\nde;en\nTür, zu;door\nNULL;NA\n"),
         ("a.csv", "Tür, zu;door\nNULL;NA\n"),
+        ("a.csv", "Tür, zu|door\nNULL|NA\n"),
+        ("a.csv", "Tür, zu ||| door\nNULL ||| NA\n"),
+        ("a.csv", "de|en\nTür, zu|door\nNULL|NA\n"),
         ("a.csv", "sep=|\nTür, zu|door\nNULL|NA\n"),
         ("a.csv", '"Tür, zu"\t"door"\n"NULL"\t"NA"\n'),
         ("a.jsonl", JSONL),
@@ -106,6 +109,48 @@ def test_row_one_is_data_unless_it_is_a_header(read, row):
     assert list(read("a.tsv", "\t".join(row) + "\n" + TSV)) == [row, *PAIRS]
 
 
+@pytest.mark.parametrize("title", ["", "Phrases{} second draft\n"])
+@pytest.mark.parametrize("prose", [",", ";"])
+@pytest.mark.parametrize("separator", ["|", " | ", "^", "~", ":", "§"])
+def test_punctuation_in_every_row_is_not_taken_for_the_separator(read, separator, prose, title):
+    pairs = [(f"Ja{prose} um {hour} Uhr.", f"At {hour} then.") for hour in range(12)]
+    rows = "".join(separator.join(pair) + "\n" for pair in pairs)
+    with pytest.raises(InputError, match=r"splits as well.*sep="):
+        read("a.csv", title.format(prose) + rows)
+    assert list(read("a.csv", f"sep={separator.strip()}\n{rows}")) == pairs
+
+
+def test_pipes_win_where_commas_are_ragged(read):
+    pairs = [("Ja, gut.", "Yes, fine."), ("Nein, danke.", "No thanks."), ("Du, hallo.", "Hi.")]
+    assert list(read("a.csv", "\n".join(map("|".join, pairs)))) == pairs
+
+
+SENTENCES = [(f"Der Zug kommt um {n}.", f"The train is due at {n}.") for n in range(3)]
+WORDS = [(f"{a}{b}t", f"{a}{b}ts") for a in "bchmr" for b in "aiou"]
+
+
+@pytest.mark.parametrize(
+    ("names", "pairs"),
+    [
+        (("article", "highlights"), SENTENCES),
+        (("Noisy line", "Clean line"), SENTENCES),
+        (("english", "twi"), WORDS),
+        (("Singular", "Plural"), WORDS),
+        (("one_thing", "two_things"), WORDS),
+        (("written", "spoken"), [(word, " ".join(word.upper())) for word, _ in WORDS]),
+        (("latin", "hanzi"), [(word, "猫") for word, _ in WORDS]),
+    ],
+)
+@pytest.mark.parametrize(("name", "separator"), [("a.tsv", "\t"), ("a.csv", ",")])
+def test_a_header_of_unusual_names_never_becomes_a_pair(read, name, separator, names, pairs):
+    text = "".join(separator.join(row) + "\n" for row in [names, *pairs])
+    with pytest.raises(InputError, match=f"line 1 .'{names[0]}'.*`header=True`.*`header=False`"):
+        read(name, text)
+    assert list(read(name, text, header=True)) == pairs
+    assert list(read(name, text, header=False)) == [names, *pairs]
+    assert list(read(name, text.partition("\n")[2])) == pairs
+
+
 def test_no_header(read):
     assert list(read("a.csv", "de,en\n" + CSV, header=False)) == [("de", "en"), *PAIRS]
 
@@ -114,7 +159,7 @@ def test_no_header(read):
     ("name", "text", "options", "message"),
     [
         ("a.txt", CSV, {}, "have one cell"),
-        ("a.csv", "a|b\n" * 20 + "a, b|c\n", {}, "have one cell"),
+        ("a.csv", "a^b\n" * 20 + "a, b^c\n", {}, r"as well at commas as at \^.*sep=\^"),
         ("a.csv", "one\ntwo; three\nfour\nfive\n", {}, "have one cell"),
         ("a.csv", "a,b,\n" * 300 + "a,b,c\n", {}, "line 301 has 3 cells"),
         ("a.jsonl", JSONL * 150 + '{"de": "a", "en": "b", "x": "c"}', {}, "line 301, has 3 col"),
@@ -181,7 +226,7 @@ CELLS = TEXTS.map("x{}y".format)
 @settings(max_examples=50, derandomize=True, deadline=None, database=None)
 @given(
     st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=5),
-    st.sampled_from(",;\t"),
+    st.sampled_from(",;\t|"),
     st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
 )
 def test_what_the_csv_module_writes_comes_back(read, pairs, separator, quoting):

@@ -18,6 +18,7 @@ _HEADER_WORDS = """
     traducción 译文, reference ref, text texts texte texto, sentence sentences satz phrase segment,
     word words wort mot palabra spelling grapheme graphemes, pronunciation pronunciations aussprache
     phoneme phonemes phones ipa arpabet transcription, question prompt, answer response completion,
+    lemma lemmas, form forms inflection inflected,
     summary, language lang, column col, id index idx unnamed,
     en eng english englisch anglais inglés 英文 英语 英語,
     de deu ger german deutsch allemand alemán,
@@ -36,6 +37,10 @@ _MEANINGS = {word: row.split()[0] for row in _HEADER_WORDS.split(",") for word i
 _NAME = re.compile(r"[\w ()\[\]/:.-]{1,40}(?<!\.)")
 _REGION = re.compile(r"(?<=\b[a-z]{2})[-_][A-Z]{2}\b")
 _WORD = re.compile(r"[A-Z]?[a-z]+(?=[A-Z])|[^\W\d_]+|\d+")
+_SENTENCE = re.compile(r"^\s*(\S++ ++){3}\S|[.!?。！？]\s*$")
+# How a name can differ from all the cells below it: in script, in letter case, or as an identifier.
+_TRAITS = [re.compile(x) for x in ("[A-Za-z]", "^[A-Z]", "[a-z]{2}", "_")]
+_ROWS_THAT_SHOW_A_PATTERN = 20
 _SOURCES = {"source", "input", "question", "original"}
 _TARGETS = {"target", "output", "answer", "translation", "summary"}
 # These could be the source too, so they are rivals to a column that has a word of `_SOURCES`.
@@ -64,6 +69,35 @@ def has_names(choice: Choice, cells: Iterable[str] = ()) -> bool:
 def is_header(cells: Sequence[str]) -> bool:
     """Whether two cells are usual column names that differ: `German, Deutsch` is a translation."""
     return len({_meaning(cell) for cell in cells} - {()}) >= 2
+
+
+def could_be_header(cells: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
+    """Whether a row reads as unusual column names, and not as one of the rows below it."""
+    if not (below and _are_names(cells)):
+        return False
+    # `Ja` and `Hi` are words, where `ja` and `HI` may be language codes.
+    meanings = {_meaning(x) for x in cells if x.strip() and not (len(x) < 4 and x.istitle())}
+    if len(meanings) > 1 and not any(_meaning(cell) for row in below[:5] for cell in row):
+        return True  # A usual name beside an unusual one, such as `english,twi`.
+    if sum(any(map(_SENTENCE.search, row)) for row in below) >= 0.9 * len(below):
+        return True  # Bare words above sentences.
+    seen = {trait for row in below for trait in _traits(row)}
+    return len(below) >= _ROWS_THAT_SHOW_A_PATTERN and not seen.issuperset(_traits(cells))
+
+
+def _are_names(cells: Sequence[str]) -> bool:
+    filled = [unicodedata.normalize("NFC", cell).strip() for cell in cells if cell.strip()]
+    return all(_NAME.fullmatch(x) and len(x.split()) <= 3 and not x.isdecimal() for x in filled)
+
+
+def _traits(cells: Sequence[str]) -> set[tuple[int, int, bool]]:
+    """Whether each column's cell matches each of `_TRAITS`."""
+    return {
+        (column, kind, bool(trait.search(cell.strip())))
+        for column, cell in enumerate(cells)
+        for kind, trait in enumerate(_TRAITS)
+        if cell.strip()
+    }
 
 
 def join(cells: Iterable[str]) -> str:

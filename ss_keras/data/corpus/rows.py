@@ -21,7 +21,9 @@ HEAD_ROWS = 200
 TITLE_ROWS = 10
 """How many rows, not counting blank ones, are searched for the header."""
 
-_SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs"}
+_SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "pipes"}
+# A mark that could separate cells: any but those that most sentences hold.
+_MARK = re.compile(r"""[^\w .,!?'"()\-\x80-\U0010ffff]|[¦§·]""")
 _SEPARATOR_LINE = re.compile(r'"?sep=([^"])"?[,;\s]*', re.IGNORECASE)
 _QUOTED_CELL = re.compile(r'(?<![^\t])"(?:[^"]++|"")*+"(?![^\t\r])')
 # Stands for a lone carriage return, at which the csv module would end a row.
@@ -52,8 +54,13 @@ def _split_csv(lines: Iterator[str], name: str) -> Iterator[Row]:
         separator, head[0] = declared[1], ""
     else:
         separator = _choose_separator([line for line in head if line.strip()], name)
-    is_tight = any(re.search(re.escape(separator) + r"\S", line) for line in head)
-    yield from _split_quoted(chain(head, lines), separator, name, is_tight)
+    yield from _split_quoted(chain(head, lines), separator, name, _is_tight(head, separator))
+
+
+def _is_tight(head: list[str], separator: str) -> bool:
+    """Whether most rows have the separator as a program writes it: with no space after it."""
+    pattern = re.compile(re.escape(separator) + r"\S")
+    return 2 * sum(map(bool, map(pattern.search, head))) > sum(separator in line for line in head)
 
 
 def _is_quoted(lines: Iterable[str], name: str) -> bool:
@@ -87,14 +94,21 @@ def _is_quoted(lines: Iterable[str], name: str) -> bool:
 
 def _choose_separator(head: list[str], name: str) -> str:
     fits = {separator: _fit(head, separator) for separator in _SEPARATORS}
-    best, second, _ = sorted(fits, key=fits.__getitem__, reverse=True)
-    # Commas are common in prose, so they must not win merely by a ragged row.
-    has_rival = best == "," and not fits[best][0] and fits[second][1]
-    has_rival = has_rival and all(second in line for line in head)
-    if has_rival or (fits[best] == fits[second] and fits[best][1]):
+    best = max(fits, key=fits.__getitem__)
+    has_header, agreeing = fits[best]
+    rivals = [mark for mark in fits if mark != best and fits[mark] == fits[best]]
+    if best in ",;" and not has_header:
+        # Prose holds these too, so they must not win merely by a ragged row or a title.
+        lines_with = Counter(mark for line in head for mark in set(_MARK.findall(line)) - {best})
+        if _is_tight(head, best):
+            rivals += [x for x in fits if lines_with[x] == len(head) and fits[x][1]]
+        else:
+            rivals += [x for x, count in lines_with.most_common(1) if 2 * count > len(head)]
+    if rivals and agreeing:
+        rival = rivals[0]
         raise InputError(
-            f"{name} splits as well at {_SEPARATORS[best]} as at {_SEPARATORS[second]}. "
-            f"Add a header, or a first line that names the separator, such as sep={second}"
+            f"{name} splits as well at {_SEPARATORS[best]} as at {_SEPARATORS.get(rival, rival)}. "
+            f"Add a first line that names the separator, such as sep={rival}"
         )
     return best
 

@@ -5,7 +5,14 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
-from ss_keras.data.corpus.columns import Choice, choose_columns, has_names, is_header, join
+from ss_keras.data.corpus.columns import (
+    Choice,
+    choose_columns,
+    could_be_header,
+    has_names,
+    is_header,
+    join,
+)
 from ss_keras.data.corpus.lines import BLANK_ROW, Entry, Path, extension, read_text
 from ss_keras.data.corpus.records import LAYOUT, parse_json
 from ss_keras.data.corpus.rows import HEAD_ROWS, MAX_ROW_CHARACTERS, TITLE_ROWS, Row, split_rows
@@ -45,7 +52,8 @@ def _read_rows(
     if 2 * widths.total() < len(data) and (len(data) > TITLE_ROWS or len(data[-1]) < 2):
         raise InputError(
             f"Most of the first rows of {name} have one cell. A file named .csv is split at "
-            "commas, semicolons or tabs, .json and .jsonl are JSON, and any other is split at tabs."
+            "commas, semicolons, tabs or pipes, .json and .jsonl are JSON, and any other is split "
+            "at tabs."
         )
     width = len(names) or max(sorted(widths), key=widths.__getitem__)
     # Spreadsheets save empty columns beside a table. They count only if they fill further down.
@@ -53,6 +61,8 @@ def _read_rows(
     blank = [i for i in range(width) if i not in used and len(used) == 2 and not all(choice)]
     first = next((cells for cells in data if len(cells) == width), [])
     sources, target = choose_columns(choice, names, first, name, blank)
+    if header is None and not names:
+        _refuse_unusual_header([row for row in filled if len(row[1]) == width], name)
     header_pair = (join(names[i] for i in sources), names[target]) if names else None
 
     last = max(*sources, target)
@@ -96,6 +106,15 @@ def _find_header(
                 )
             return number, cells
     return wide[0] if header else (0, [])
+
+
+def _refuse_unusual_header(rows: list[tuple[int, list[str]]], name: str) -> None:
+    (number, cells), *below = rows
+    if could_be_header(cells, [row for _, row in below]):
+        raise InputError(
+            f"{name}, line {number} ({', '.join(map(repr, cells))}) could be a header or a pair. "
+            "Pass `header=True` if it is a header, or `header=False` if every row is data."
+        )
 
 
 def _unique_cells(cells: list[str], rows: list[tuple[int, list[str]]]) -> list[str]:
