@@ -146,6 +146,8 @@ def test_a_header_of_unusual_names_never_becomes_a_pair(read, name, separator, n
     text = "".join(separator.join(row) + "\n" for row in [names, *pairs])
     with pytest.raises(InputError, match=f"line 1 .'{names[0]}'.*`header=True`.*`header=False`"):
         read(name, text)
+    with pytest.raises(InputError, match=r"line 2 .* could be a header"):
+        read(name, f"A title{separator}\n{text}")
     assert list(read(name, text, header=True)) == pairs
     assert list(read(name, text, header=False)) == [names, *pairs]
     assert list(read(name, text.partition("\n")[2])) == pairs

@@ -62,7 +62,7 @@ def _read_rows(
     first = next((cells for cells in data if len(cells) == width), [])
     sources, target = choose_columns(choice, names, first, name, blank)
     if header is None and not names:
-        _refuse_unusual_header([row for row in filled if len(row[1]) == width], name)
+        _refuse_unusual_header([row for row in filled if _filled(row[1]) > 1], name)
     header_pair = (join(names[i] for i in sources), names[target]) if names else None
 
     last = max(*sources, target)
@@ -109,8 +109,8 @@ def _find_header(
 
 
 def _refuse_unusual_header(rows: list[tuple[int, list[str]]], name: str) -> None:
-    (number, cells), *below = rows
-    if could_be_header(cells, [row for _, row in below]):
+    if rows and could_be_header(rows[0][1], [cells for _, cells in rows[1:]]):
+        number, cells = rows[0]
         raise InputError(
             f"{name}, line {number} ({', '.join(map(repr, cells))}) could be a header or a pair. "
             "Pass `header=True` if it is a header, or `header=False` if every row is data."
