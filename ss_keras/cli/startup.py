@@ -4,6 +4,11 @@ import logging
 import os
 import sys
 
+from ss_keras.errors import log
+
+# The newest GPUs for which the TensorFlow that we require has compiled kernels.
+_NEWEST_COMPUTE_CAPABILITY = 9
+
 
 def load_tensorflow(uses_gpu: bool = True) -> None:
     """Loads Keras on TensorFlow without its start-up messages, and tunes the process for a CPU.
@@ -32,3 +37,20 @@ def load_tensorflow(uses_gpu: bool = True) -> None:
         os.close(stderr)
     for name in ("tensorflow", "absl") if is_quiet else ():
         logging.getLogger(name).setLevel(logging.ERROR)
+    warn_of_newer_gpus()
+
+
+def warn_of_newer_gpus() -> None:
+    """TensorFlow's own warning is among the messages that the command hides."""
+    import tensorflow as tf
+
+    for gpu in tf.config.list_physical_devices("GPU"):
+        major, minor = tf.config.experimental.get_device_details(gpu).get(
+            "compute_capability", (0, 0)
+        )
+        if major > _NEWEST_COMPUTE_CAPABILITY:
+            log.warning(
+                f"Warning: TensorFlow has no compiled kernels for {gpu.name}, whose compute "
+                f"capability is {major}.{minor}. It compiles them as it starts, which can take 30 "
+                "minutes or fail. To use the CPU, set CUDA_VISIBLE_DEVICES=-1."
+            )
