@@ -46,6 +46,7 @@ def test_the_configs_agree_with_each_other():
     # The export can refuse only the requests that have a thread.
     assert flags["--grpc_max_threads"] == flags["--rest_api_num_threads"]
     assert int(flags["--rest_api_num_threads"]) >= 2 * (3 * MAX_ROWS + MAX_WAITING)
+    assert int(flags["--rest_api_timeout_in_ms"]) > 180_000  # the largest request's time
     *copied, folder = re.search("COPY (.*)", (KIT / "Dockerfile").read_text())[1].split()
     assert [flags["--model_config_file"]] == [folder + name for name in copied]
     assert re.findall(r':(\d+)"', compose) == [flags["--port"], flags["--rest_api_port"]]
