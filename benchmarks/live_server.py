@@ -5,7 +5,7 @@
 The cases:
     traffic    Mixed requests over REST and gRPC, through two changes of version, against Python's
                results. Give it a Forecaster's or an EncoderDecoder's file for random inputs.
-    batching   Requests a second from 1 and 16 clients, beside an export with no batching.
+    batching   Requests a second from 1 and 16 clients, with and without `batch_requests`.
     overload   Requests at several times the rate that the server can answer.
 
 It needs `tensorflow_model_server` on the PATH, and Linux. The clients share the server's cores.
@@ -91,9 +91,9 @@ def verdict(request: Request, reply, expected: dict | None) -> str:
     return "same" if same(reply.outputs(expected), expected) else "failed: different"
 
 
-def traffic(model, pairs, folder: Path, count: int, flags: list[str]) -> dict:
+def traffic(model, pairs, folder: Path, count: int, flags: list[str], **options) -> dict:
     cases = mixed_requests(model, pairs, min(count, 1000))
-    first = Path(ss_keras.publish(model, folder / "base"))
+    first = Path(ss_keras.publish(model, folder / "base", **options))
     aside, second = shutil.copytree(first, folder / "aside"), first.with_name("2")
     changes = {
         count // 5: (aside, second),
@@ -150,12 +150,10 @@ def sentences(server: Server, pairs, protocol: str, name="serving_default", rows
     return [server.prepared(protocol, Request(name, {"text": strings(x)})) for x in texts]
 
 
-def batching(model, pairs, folder: Path, count: int, flags: list[str]) -> dict:
+def batching(model, pairs, folder: Path, count: int, flags: list[str], **_) -> dict:
     """Three rounds, each of which times both exports."""
-    ss_keras.publish(model, folder / "batched")
-    signatures, root = model.make_signatures(), tf.Module()
-    root.parts = [weight.value for weight in signatures.weights], signatures.resources()
-    tf.saved_model.save(root, str(folder / "plain" / "1"), signatures.functions)
+    ss_keras.publish(model, folder / "batched", batch_requests=True)
+    ss_keras.publish(model, folder / "plain")
     rounds = collections.defaultdict(list)
     with Server(folder / "batched", *flags) as batched, Server(folder / "plain", *flags) as plain:
         cases = [(x, "serving_default", n) for x in ("batched", "plain") for n in (1, CLIENTS)]
@@ -192,8 +190,8 @@ def open_loop(calls: list, rate: float, seconds: float) -> dict:
     return report | {k: {"count": len(x), "longest_s": round(max(x), 1)} for k, x in waits.items()}
 
 
-def overload(model, pairs, folder: Path, count: int, flags: list[str]) -> dict:
-    ss_keras.publish(model, folder / "base")
+def overload(model, pairs, folder: Path, count: int, flags: list[str], **options) -> dict:
+    ss_keras.publish(model, folder / "base", **options)
     paragraphs = [
         (b" ".join(x for x, _ in pairs[n : n + 50]), b"") for n in range(0, len(pairs), 50)
     ]
@@ -223,6 +221,7 @@ def main() -> None:
     parser.add_argument("--target", help="their translations, for `score`")
     parser.add_argument("--requests", type=int, default=10_000, help="for `traffic`; others scale")
     parser.add_argument("--flag", action="append", default=[], help="one more for the server")
+    parser.add_argument("--batch-requests", action="store_true", help="export with that option")
     args = parser.parse_args()
     model, pairs = keras.saving.load_model(args.model), []
     if isinstance(model, ss_keras.Seq2Seq) != bool(args.source and args.target):
@@ -233,7 +232,8 @@ def main() -> None:
     elif args.case != "traffic":
         parser.error(f"{args.case} needs a text model.")
     with tempfile.TemporaryDirectory() as folder:
-        report = cases[args.case](model, pairs, Path(folder), args.requests, args.flag)
+        case, options = cases[args.case], {"batch_requests": args.batch_requests}
+        report = case(model, pairs, Path(folder), args.requests, args.flag, **options)
     print(json.dumps(report, indent=2))
     if report.get("failed"):
         sys.exit(1)

@@ -2,7 +2,7 @@
 
     python benchmarks/serving.py EXPORT --source test.de --target test.en
 
-The calls are made in this process: the export merges them, but there is no server and no network.
+The calls are made in this process: the export queues them, but there is no server and no network.
 It exits with 1 if a check fails. It reads the process's memory from /proc, so it needs Linux.
 """
 

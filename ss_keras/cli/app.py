@@ -338,6 +338,13 @@ def export(
     max_wait: Annotated[
         float, typer.Option(help="Refuse a request that has queued for this many seconds.")
     ] = MAX_WAIT,
+    batch_requests: Annotated[
+        bool,
+        typer.Option(
+            help="Run callers' requests as one batch. It is faster under load, but a caller whose "
+            "deadline passes fails the others in its batch."
+        ),
+    ] = False,
 ) -> None:
     """Write, verify and publish a text model as the next version in BASE."""
     load_tensorflow(uses_gpu=False)
@@ -346,7 +353,8 @@ def export(
 
     opened.splitter = opened.splitter if split else None
     options: dict[str, Any] = {"beam_size": beam, "length_penalty": penalty}
-    print(publish(opened, base, **options, max_length=max_length, max_wait=max_wait))
+    options |= {"max_length": max_length, "max_wait": max_wait, "batch_requests": batch_requests}
+    print(publish(opened, base, **options))
 
 
 @app.command(cls=_Command)

@@ -341,6 +341,7 @@ class Seq2Seq(SequenceModel):
         length_penalty: float = 1.0,
         max_length: int | None = None,
         max_wait: float = MAX_WAIT,
+        batch_requests: bool = False,
     ) -> None:
         """Writes a SavedModel that takes strings and returns strings.
 
@@ -355,9 +356,12 @@ class Seq2Seq(SequenceModel):
             length_penalty: As in `translate`.
             max_length: The most tokens in a source or a translation. By default the model's own.
             max_wait: The seconds that a request may queue behind others before it is refused.
+            batch_requests: Runs the requests of different callers as one batch, which answers more
+                of them a second. A caller whose deadline passes then fails the others in its
+                batch, so turn it on only where you set every caller's deadline.
         """
         signatures = self.make_signatures(beam_size, length_penalty, max_length)
-        saved_model.write(signatures, filepath, format, verbose, max_wait)
+        saved_model.write(signatures, filepath, format, verbose, max_wait, batch_requests)
 
     def get_config(self) -> dict[str, Any]:
         source, target = (base64.b64encode(t.model).decode() for t in self._tokenizers)

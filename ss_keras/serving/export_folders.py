@@ -19,7 +19,7 @@ _EXPORT_FILE = re.compile(
     "|".join(map(re.escape, (GRAPH, MANIFEST, WARM_UP, "fingerprint.pb", f"{WEIGHTS}.index")))
     + rf"|{WEIGHTS}\.data-[0-9]+-of-[0-9]+"
 )
-_PARTIAL = re.compile(r"\.partial-([0-9]+)-[0-9a-f]{32}")
+_PARTIAL = re.compile(r"\.partial-([0-9]+)-[0-9a-f]{32}(?:\.[0-9]+)?")
 _ABANDONED_AFTER_SECONDS = 24 * 3600
 
 
@@ -59,14 +59,14 @@ def numbered(base: str, pattern: re.Pattern[str]) -> list[tuple[int, str]]:
 
 
 @contextlib.contextmanager
-def aside(parent: str) -> Iterator[str]:
+def aside(parent: str, suffix: str = "") -> Iterator[str]:
     """A new name in `parent` that a server ignores. Whatever is left under it is then removed."""
     gfile.makedirs(parent)
     # What a killed export left. A recent folder may belong to one that is still running.
     for started, name in numbered(parent, _PARTIAL):
         if time.time() - started > _ABANDONED_AFTER_SECONDS:
             remove(gfile.join(parent, name))
-    partial = gfile.join(parent, f".partial-{int(time.time())}-{uuid.uuid4().hex}")
+    partial = gfile.join(parent, f".partial-{int(time.time())}-{uuid.uuid4().hex}{suffix}")
     try:
         yield partial
     finally:

@@ -1,4 +1,7 @@
-"""Merges the requests of an export's callers into batches, once each has been checked alone.
+"""Queues the requests of an export's callers, once each has been checked alone.
+
+Requests are merged into batches only if the user asks. TensorFlow runs a batch as part of its
+newest request, so that caller's deadline cancels the whole batch.
 
 A server's own batching merges before the graph can look. One request of the wrong shape then fails
 its whole batch, and an empty one waits for ever.
@@ -9,12 +12,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from ss_keras.errors import MAX_WAIT, check_number
-from ss_keras.serving.overload import Gate
+from ss_keras.errors import MAX_WAIT, InputError, check_number
+from ss_keras.serving.overload import MAX_WAITING, Gate
 from ss_keras.serving.row_parts import MAX_ROWS, Outputs, in_parts, row_bytes
 
-# How many batches run at once, over all the signatures, and how many requests that are not merged.
-THREADS = {"merged": 2, "whole": 8}
+# How many run at once, over all the signatures: batches of several requests, batches of one
+# request, and the work that `one_by_one` is given.
+THREADS = {"merged": 2, "alone": 2, "whole": 8}
 # No request waits for company: those that arrive while the threads are busy make the next batch.
 _WAIT_MICROSECONDS = 0
 # The `Gate` refuses long before this.
@@ -30,17 +34,22 @@ class Queues:
 
     Args:
         max_wait: The seconds after which a request that still waits is refused.
+        batch_requests: Whether the rows of different requests may run as one batch.
 
     Attributes:
         variables: What has to be saved with the functions.
     """
 
-    def __init__(self, max_wait: float = MAX_WAIT) -> None:
-        self.max_wait = check_number("max_wait", max_wait, 0.1)
+    def __init__(self, max_wait: float = MAX_WAIT, batch_requests: bool = False) -> None:
+        if not isinstance(batch_requests, bool):
+            raise InputError(
+                f"`batch_requests` must be True or False. Received: {batch_requests!r}"
+            )
+        self.max_wait, self.batch_requests = check_number("max_wait", max_wait, 0.1), batch_requests
         self.variables: list[tf.Variable] = []
 
-    def _gate(self) -> Gate:
-        gate = Gate(self.max_wait)
+    def _gate(self, max_waiting: int = MAX_WAITING) -> Gate:
+        gate = Gate(self.max_wait, max_waiting)
         self.variables += gate.variables
         return gate
 
@@ -54,6 +63,8 @@ class Queues:
     ) -> Any:
         """A `tf.function` like `signature`, for many threads at once.
 
+        A request is queued a batch at a time, so that a large one lets others have their turn.
+
         Args:
             name: That of its queue.
             signature: Its inputs and outputs have the rows first.
@@ -62,9 +73,15 @@ class Queues:
             max_bytes: The most bytes of strings that run at once, unless they are one row.
         """
         examples = signature.get_concrete_function().structured_outputs
-        enqueue = _enqueuing(name, signature, self._gate(), max_rows, max_bytes)
+        if self.batch_requests:
+            enqueue = _merging(name, signature, self._gate(), max_rows, max_bytes)
+        else:
+            # It takes as large a burst as a merging queue, whose next batch does not count.
+            gate, specs = self._gate(MAX_WAITING + MAX_ROWS), signature.input_signature
+            enqueue = _unmerged("alone", name, signature.python_function, specs, gate)
         numbers = (x for x in examples.values() if x.dtype != tf.string)
-        most = _MAX_REPLY_BYTES // sum(x.shape[1:].num_elements() * x.dtype.size for x in numbers)
+        reply_bytes = sum(x.shape[1:].num_elements() * x.dtype.size for x in numbers)
+        most = _MAX_REPLY_BYTES // max(reply_bytes, 1)
         too_many = f"The reply would be over 128 MiB. Send at most {most:,} rows."
         if most > MAX_REQUEST_ROWS:
             most, too_many = MAX_REQUEST_ROWS, f"Send at most {MAX_REQUEST_ROWS:,} rows."
@@ -80,23 +97,29 @@ class Queues:
 
     def one_by_one(self, name: str, function: Callable, specs: list[tf.TensorSpec]) -> Callable:
         """Like `function`, for work that cannot be merged. It queues for threads of its own."""
-        gate = self._gate()
-
-        def run(ticket: tf.Tensor, *inputs: tf.Tensor) -> Any:
-            outputs = gate.finished(function(*(x[0] for x in gate.admitted(ticket, inputs))))
-            return tf.nest.map_structure(lambda x: x[None], outputs)
-
-        as_one_row = [tf.TensorSpec([None, *x.shape], x.dtype) for x in specs]
-        batch = tf.function(run, [_TICKETS, *as_one_row], autograph=False).get_concrete_function()
-
-        def enqueue(*inputs: tf.Tensor) -> Any:
-            row = [x[None] for x in (gate.ticket(), *inputs)]
-            return tf.nest.map_structure(lambda x: x[0], _queued("whole", name, batch, row, 1))
-
-        return enqueue
+        return _unmerged("whole", name, function, specs, self._gate())
 
 
-def _enqueuing(
+def _unmerged(
+    pool: str, name: str, function: Callable, specs: Sequence[tf.TensorSpec], gate: Gate
+) -> Callable:
+    """Like `function`, but it waits its turn. Its inputs travel as the one row of a full batch."""
+
+    def run(ticket: tf.Tensor, *inputs: tf.Tensor) -> Any:
+        outputs = gate.finished(function(*(x[0] for x in gate.admitted(ticket, inputs))))
+        return tf.nest.map_structure(lambda x: x[None], outputs)
+
+    as_one_row = [tf.TensorSpec([None, *x.shape], x.dtype) for x in specs]
+    batch = tf.function(run, [_TICKETS, *as_one_row], autograph=False).get_concrete_function()
+
+    def enqueue(*inputs: tf.Tensor) -> Any:
+        row = [x[None] for x in (gate.ticket(), *inputs)]
+        return tf.nest.map_structure(lambda x: x[0], _queued(pool, name, batch, row, 1))
+
+    return enqueue
+
+
+def _merging(
     name: str, signature: Any, gate: Gate, max_rows: int, max_bytes: int
 ) -> Callable[..., Outputs]:
     """A function that queues one batch's rows at most, and waits for their results.

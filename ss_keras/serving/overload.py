@@ -20,8 +20,8 @@ class Gate:
     It counts only arrivals, so a request that is cancelled on the way leaves nothing behind.
     """
 
-    def __init__(self, max_wait: float) -> None:
-        self._max_wait = max_wait
+    def __init__(self, max_wait: float, max_waiting: int) -> None:
+        self._max_wait, self._max_waiting = max_wait, max_waiting
         self._arrivals, self._warm_since = self.variables = [
             tf.Variable(value, trainable=False, dtype=tf.float64) for value in (0.0, _NEVER)
         ]
@@ -35,7 +35,7 @@ class Gate:
         behind = self._arrivals - tf.reduce_max(tickets[:, 0])
         # A graph's first run takes seconds, which says nothing of the load.
         waited = tf.timestamp() - tf.maximum(tf.reduce_min(tickets[:, 1]), self._warm_since)
-        is_overloaded = (behind > MAX_WAITING) | (waited > self._max_wait)
+        is_overloaded = (behind > self._max_waiting) | (waited > self._max_wait)
         # With constant rows, TensorFlow would try the refusal as it loads the graph, and log it.
         rows = tf.fill([2], tf.cast(waited, tf.float32))
         with tf.control_dependencies([tf.cond(is_overloaded, lambda: _refuse(rows), lambda: rows)]):

@@ -3,7 +3,10 @@
 import contextlib
 import inspect
 import os
+import random
 import re
+import time
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -18,7 +21,8 @@ gfile = tf.io.gfile
 
 _VERSION = re.compile(r"([0-9]+)")
 # A version that was rolled back keeps its number, so that no other model is given it.
-_USED_NUMBER = re.compile(r"([0-9]+)(?:\.withdrawn)?")
+# A publish to an object store claims its number with a `.partial-….NUMBER` folder.
+_USED_NUMBER = re.compile(r"(?:\.partial-[-0-9a-f]+\.)?([0-9]+)(?:\.withdrawn)?")
 
 
 @os_errors("Cannot publish the export")
@@ -32,6 +36,7 @@ def publish(
     preprocess: Any = None,
     example: bytes | None = None,
     max_wait: float = MAX_WAIT,
+    batch_requests: bool = False,
 ) -> str:
     """Exports `model` as the next version under `base`.
 
@@ -50,6 +55,7 @@ def publish(
         preprocess: As in `EncoderDecoder.export`.
         example: As in `EncoderDecoder.export`.
         max_wait: As in `Seq2Seq.export`.
+        batch_requests: As in `Seq2Seq.export`.
 
     Returns:
         The folder of the new version.
@@ -60,7 +66,9 @@ def publish(
     """
     if not hasattr(model, "make_signatures"):
         raise InputError(
-            f"`model` must be one of ours, such as a Seq2Seq. Received: {type(model).__name__}"
+            "`model` must be a Seq2Seq, an EncoderDecoder or a Forecaster. Received: "
+            f"{type(model).__name__}. A TwoPass is only for training: export the model that it "
+            "wraps, with that model's own `export`."
         )
     options: dict[str, Any] = {
         "beam_size": beam_size,
@@ -74,9 +82,13 @@ def publish(
     if unknown := options.keys() - inspect.signature(model.make_signatures).parameters.keys():
         name = type(model).__name__
         raise InputError(f"A {name} is exported without `{min(unknown)}`. Leave it out.")
-    model.make_signatures(**options)  # refuses before anything is written
+    # Both refuse before anything is written.
+    model.make_signatures(**options)
+    Queues(max_wait, batch_requests)
     if max_wait != MAX_WAIT:
-        options["max_wait"] = Queues(max_wait).max_wait
+        options["max_wait"] = max_wait
+    if batch_requests:
+        options["batch_requests"] = True
     base = as_folder(base)
     if saved_model.is_saved_model(base) or os.path.basename(base.rstrip("/")).isdecimal():
         raise InputError(
@@ -91,7 +103,8 @@ def publish(
                 raise InputError(f"Nothing was published in {base}. {error}") from error
             if export_folders.is_local(base):
                 return _rename(partial, base)
-            version = _move_files(partial, base)
+            with _claimed_version(base) as claimed:
+                version = _move_files(partial, claimed)
     with contextlib.suppress(tf.errors.OpError):  # The version is live, and the next one tidies up.
         _clear_unfinished(base, below=int(os.path.basename(version)))
     return version
@@ -137,15 +150,15 @@ def verify(path: str | os.PathLike[str]) -> dict[str, Any]:
     return {**manifest, "path": path}
 
 
-def _next_version(base: str) -> str:
+def _next_number(base: str) -> int:
     highest, _ = max(numbered(base, _USED_NUMBER), default=(0, ""))
-    return gfile.join(base, str(highest + 1))
+    return highest + 1
 
 
 def _rename(partial: str, base: str) -> str:
     """Of two exports that want one number, the rename of the second fails, and it tries again."""
     while True:
-        version = _next_version(base)
+        version = gfile.join(base, str(_next_number(base)))
         try:
             gfile.rename(partial, version)
         except tf.errors.OpError:
@@ -155,16 +168,29 @@ def _rename(partial: str, base: str) -> str:
         return version
 
 
-def _move_files(partial: str, base: str) -> str | None:
+@contextlib.contextmanager
+def _claimed_version(base: str) -> Iterator[str]:
+    """A version that no other publish takes, though a store cannot refuse a name that is in use.
+
+    Each writes its claim and then looks for another's, so of two at least one gives way.
+    """
+    while True:
+        number = _next_number(base)
+        with export_folders.aside(base, f".{number}") as claim:
+            _write_note(claim, "claim.txt", f"A publish is writing version {number}.")
+            if [used for used, _ in numbered(base, _USED_NUMBER)].count(number) == 1:
+                yield gfile.join(base, str(number))
+                return
+        time.sleep(random.SystemRandom().random())  # Both may have given way.
+
+
+def _move_files(partial: str, version: str) -> str | None:
     """Moves the graph last. A server loads a graph without its weights, but not the reverse.
 
     Returns the version, or `None` if another publish cleared it on the way.
     """
-    version = _next_version(base)
     try:
         export_folders.move_files(partial, version, export_folders.export_files(partial))
-    except tf.errors.AlreadyExistsError:
-        raise  # Another export has taken the number, so the folder is not ours to remove.
     except BaseException:
         with contextlib.suppress(tf.errors.OpError):
             _retire(version)
@@ -193,8 +219,12 @@ def _clear_unfinished(base: str, below: int) -> None:
 
 
 def _retire(version: str) -> None:
-    gfile.makedirs(f"{version}.withdrawn")
-    with gfile.GFile(f"{version}.withdrawn/unfinished.txt", "w") as file:
-        file.write(
-            "This version was not published whole. The folder keeps its number from reuse.\n"
-        )
+    note = "This version was not published whole. The folder keeps its number from reuse."
+    _write_note(f"{version}.withdrawn", "unfinished.txt", note)
+
+
+def _write_note(folder: str, name: str, text: str) -> None:
+    """In a store, a folder exists by the files under it."""
+    gfile.makedirs(folder)
+    with gfile.GFile(gfile.join(folder, name), "w") as file:
+        file.write(f"{text}\n")

@@ -37,12 +37,17 @@ class Signatures(Protocol):
 
 
 def write(
-    signatures: Signatures, filepath: Any, format: str, verbose: bool | None, max_wait: float
+    signatures: Signatures,
+    filepath: Any,
+    format: str,
+    verbose: bool | None,
+    max_wait: float,
+    batch_requests: bool = False,
 ) -> None:
     """Writes an export aside, verifies it, and only then puts it in place of any at `filepath`."""
     if format != "tf_saved_model":
         raise InputError(f"`format` must be 'tf_saved_model'. Received: {format!r}")
-    queues = Queues(max_wait)
+    queues = Queues(max_wait, batch_requests)
     try:
         if not tensors.all_finite(signatures.weights):
             raise verification.Fault(verification.NOT_FINITE)
@@ -68,6 +73,7 @@ def _write_files(path: str, signatures: Signatures, queues: Queues) -> None:
         **signatures.manifest(),
         "signatures": list(served),
         "max_wait": queues.max_wait,
+        "batch_requests": queues.batch_requests,
         "libraries": {
             "ss-keras": importlib.metadata.version("ss-keras"),
             "tensorflow": tf.__version__,

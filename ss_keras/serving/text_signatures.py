@@ -15,7 +15,7 @@ from ss_keras.layers.seams import TokenModel
 from ss_keras.ops import private_api
 from ss_keras.serving.by_sentence import BySentence
 from ss_keras.serving.decoding import PART_FLOATS, Decoding, Source, Writer
-from ss_keras.serving.merging import Queues, asserted
+from ss_keras.serving.merging import Queues, asserted, shape_of
 from ss_keras.serving.row_parts import Outputs, in_parts, row_bytes
 
 # A text model's export has not changed since, so the releases of that time still read it.
@@ -229,11 +229,10 @@ class TextSignatures:
 
 def _checked(*columns: tf.Tensor) -> list[tf.Tensor]:
     """A request's inputs, cut to one byte more than is read, so that the cut is still seen."""
-    # A server feeds any shape, whatever the signature says, and `tf.rank` would take its word.
-    ranks = [tf.raw_ops.Rank(input=column) for column in columns]
-    sizes = [tf.raw_ops.Size(input=column) for column in columns]
+    sizes, inner_sizes = zip(*(tf.unstack(shape_of(x)[:2], 2) for x in columns), strict=True)
+    is_flat = tf.not_equal(sizes, -1) & tf.equal(inner_sizes, -1)
     rules = {
-        'Each input must be a flat list of strings, such as ["a", "b"].': tf.equal(ranks, 1),
+        'Each input must be a flat list of strings, such as ["a", "b"].': is_flat,
         "`text` and `translation` must have the same number of rows.": tf.equal(sizes, sizes[0]),
     }
     rows = [tf.strings.substr(x, 0, MAX_INPUT_BYTES + 1) for x in asserted(rules, columns)]

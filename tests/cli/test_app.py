@@ -55,8 +55,10 @@ def test_the_command_chooses_tensorflow_and_tunes_its_process_in_silence():
 @pytest.mark.slow
 def test_a_file_and_its_published_export_score_the_same(saved, tmp_path, capsys):
     (tmp_path / "test.csv").write_text("de;en\neins;one\ndrei;3\ndrei;three\nvier;five\n")
-    assert command("export", saved, tmp_path / "base", "--beam", 2, "--max-wait", 9) == 0
-    assert read_manifest(str(tmp_path / "base" / "1"))["max_wait"] == 9
+    flags = ["--beam", 2, "--max-wait", 9, "--batch-requests"]
+    assert command("export", saved, tmp_path / "base", *flags) == 0
+    manifest = read_manifest(str(tmp_path / "base" / "1"))
+    assert (manifest["max_wait"], manifest["batch_requests"]) == (9, True)
     assert capsys.readouterr().out == f"{tmp_path}/base/1\n"
     assert command("verify", tmp_path / "base") == 0
     assert json.loads(capsys.readouterr().out)["decoding"]["beam_size"] == 2

@@ -1,4 +1,4 @@
-"""An export's own batching, called from threads through a session, as a server calls it."""
+"""An export's own queues, called from threads through a session, as a server calls it."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +10,7 @@ from toy import toy_pairs
 from toy_server import served
 
 from ss_keras.data.tokenizer import text_ops
+from ss_keras.serving import saved_model
 from ss_keras.serving.merging import Queues
 from ss_keras.serving.row_parts import MAX_ROWS
 
@@ -78,6 +79,16 @@ def test_a_request_of_the_wrong_shape_fails_alone(call, alone):
         list(pool.map(send, range(4 * len(wrong))))
 
 
+def test_a_wrong_shape_is_named_in_a_loaded_export_too(exported):
+    """Python's loader rewrites the graph for the shapes that the signature declares."""
+    export = saved_model.load(str(exported))
+    for name, signature in export.signatures.items():
+        keys = ["text", "translation"] if name == "score" else ["text"]
+        for rows in ([["eins"]], "eins"):
+            with pytest.raises(tf.errors.InvalidArgumentError, match="flat list"):
+                signature(**dict.fromkeys(keys, tf.constant(rows)))
+
+
 def test_a_row_that_is_cut_before_the_queue_is_still_marked(call):
     assert call("greedy", ["eins".ljust(8192), "eins".ljust(8193)])["truncated"].tolist() == [0, 1]
 
@@ -86,7 +97,8 @@ def function_of_text(function):
     return tf.function(function, [tf.TensorSpec([None], tf.string, "text")], autograph=False)
 
 
-def test_requests_that_meet_run_as_one_batch_of_bounded_size():
+@pytest.mark.parametrize(("batch_requests", "largest"), [(False, 50), (True, 100)])
+def test_requests_that_meet_run_as_one_batch_only_if_asked(batch_requests, largest):
     def slow_count(text):
         """Keeps its thread busy, so that later requests have to queue."""
         _, rows = tf.while_loop(
@@ -94,18 +106,26 @@ def test_requests_that_meet_run_as_one_batch_of_bounded_size():
         )
         return {"text": text, "batch": tf.fill(tf.shape(text), rows)}
 
-    count = Queues().merged("count", function_of_text(slow_count)).get_concrete_function()
+    queues = Queues(batch_requests=batch_requests)
+    count = queues.merged("count", function_of_text(slow_count)).get_concrete_function()
     requests = [[f"{caller} {row}".encode() for row in range(50)] for caller in range(32)]
     with ThreadPoolExecutor(len(requests)) as pool:
         replies = list(pool.map(lambda rows: count(tf.constant(rows)), requests))
     assert [list(reply["text"].numpy()) for reply in replies] == requests
-    assert 50 < max(reply["batch"].numpy().max() for reply in replies) <= MAX_ROWS
+    assert max(reply["batch"].numpy().max() for reply in replies) == largest
 
 
-def test_a_caller_queues_fewer_long_rows_at_a_time():
+@pytest.mark.parametrize("batch_requests", [False, True])
+def test_a_caller_queues_fewer_long_rows_at_a_time(batch_requests):
     sizes = function_of_text(lambda text: {"batch": tf.fill(tf.shape(text), tf.size(text))})
-    reply = Queues().merged("sizes", sizes, max_bytes=128)(tf.constant(["a" * 50] * 4 + [""] * 9))
+    queued = Queues(batch_requests=batch_requests).merged("sizes", sizes, max_bytes=128)
+    reply = queued(tf.constant(["a" * 50] * 4 + [""] * 9))
     assert reply["batch"].numpy().tolist() == [2] * 4 + [9] * 9
+
+
+def test_a_signature_may_return_only_strings():
+    echo = Queues().merged("echo", function_of_text(lambda text: {"text": text}))
+    assert echo(tf.constant(["a"]))["text"].numpy().tolist() == [b"a"]
 
 
 def test_a_reply_too_large_to_send_is_refused_before_it_is_made():

@@ -12,6 +12,7 @@ import pytest
 import tensorflow as tf
 
 import ss_keras
+from ss_keras.serving.export_format import read_manifest
 from ss_keras.serving.merging import THREADS, Queues
 from ss_keras.serving.overload import MAX_WAITING
 from ss_keras.serving.publishing import verify
@@ -23,8 +24,8 @@ FOR_EVER = 1e6
 class Stalled:
     """A signature that notes its batches, and holds each until it has a permit."""
 
-    def __init__(self, name, max_wait=FOR_EVER, merges=True, **limits):
-        self.queues, self.threads = Queues(max_wait), THREADS["merged" if merges else "whole"]
+    def __init__(self, name, max_wait=FOR_EVER, pool="merged", **limits):
+        self.queues, self.threads = Queues(max_wait, pool == "merged"), THREADS[pool]
         self.seen, self.permits = (
             tf.queue.FIFOQueue(1000, dtype, shapes=[[]]) for dtype in (tf.string, tf.int32)
         )
@@ -34,7 +35,7 @@ class Stalled:
                 return {"text": text, "permit": tf.fill(tf.shape(text), self.permits.dequeue())}
 
         echo = tf.function(echo, [tf.TensorSpec([None], tf.string)], autograph=False)
-        if merges:
+        if pool != "whole":
             function = self.queues.merged(name, echo, **limits)
         else:
             enqueue = self.queues.one_by_one(name, echo, echo.input_signature)
@@ -70,7 +71,7 @@ class Stalled:
                     wait_until(lambda before=before: arrivals.numpy() > before)
                 yield futures
             finally:
-                self.permit(100)
+                self.permit(self.threads + len(requests) + 9)
 
 
 def wait_until(holds):
@@ -80,9 +81,9 @@ def wait_until(holds):
         time.sleep(0.001)
 
 
-@pytest.mark.parametrize("merges", [True, False])
-def test_a_request_that_waited_too_long_is_refused_without_being_run(merges):
-    export = Stalled("late", max_wait=0.5, merges=merges)
+@pytest.mark.parametrize("pool", THREADS)
+def test_a_request_that_waited_too_long_is_refused_without_being_run(pool):
+    export = Stalled("late", max_wait=0.5, pool=pool)
     with export.queued([[b"late"]]) as (late,):
         export.queues.variables[1].assign(0.0)  # as if it had long been warm
         time.sleep(0.6)
@@ -131,6 +132,13 @@ def test_the_oldest_requests_are_refused_only_if_too_many_wait(count):
     assert replies[-MAX_WAITING:] == requests[-MAX_WAITING:]
 
 
+def test_by_default_too_the_oldest_requests_of_a_crowd_are_refused():
+    export = Stalled("crowd", pool="alone")
+    with export.queued([[b"a"]] * (MAX_ROWS + MAX_WAITING + 6)) as futures:
+        pass
+    assert [future.result() for future in futures] == [None] * 5 + [[b"a"]] * (len(futures) - 5)
+
+
 def test_long_rows_of_many_callers_do_not_make_one_long_batch():
     export = Stalled("long", max_bytes=1280)
     requests = [[bytes([65 + number]) * 600] for number in range(6)] + [[b"a", b""]]
@@ -140,8 +148,9 @@ def test_long_rows_of_many_callers_do_not_make_one_long_batch():
     assert max(map(len, export.batches())) in (1200, 1201)
 
 
-def test_work_that_cannot_be_merged_takes_turns():
-    export = Stalled("whole", merges=False)
+@pytest.mark.parametrize("pool", ["alone", "whole"])
+def test_requests_that_are_not_merged_take_turns(pool):
+    export = Stalled("turns", pool=pool)
     requests = [[b"a", b"b"], [b"c"], [b"d"]]
     with export.queued(requests) as futures:
         assert export.seen.size() == export.threads
@@ -149,9 +158,12 @@ def test_work_that_cannot_be_merged_takes_turns():
     assert sorted(export.batches()) == [b"ab", b"c", b"d", *[b"running"] * export.threads]
 
 
-def test_the_limit_is_checked_and_recorded(trained, tmp_path):
-    path = ss_keras.publish(trained, tmp_path, max_wait=FOR_EVER)
-    assert verify(path)["max_wait"] == FOR_EVER
+def test_the_options_are_checked_and_recorded(trained, exported, tmp_path):
+    assert read_manifest(str(exported))["batch_requests"] is False
+    manifest = verify(ss_keras.publish(trained, tmp_path, max_wait=FOR_EVER, batch_requests=True))
+    assert (manifest["max_wait"], manifest["batch_requests"]) == (FOR_EVER, True)
+    with pytest.raises(ss_keras.InputError, match="`batch_requests` must be True or False"):
+        ss_keras.publish(trained, tmp_path / "other", batch_requests="no")
     with pytest.raises(ss_keras.InputError, match="`max_wait` must be a number, at least"):
         ss_keras.publish(trained, tmp_path / "other", max_wait=0)
     assert not (tmp_path / "other").exists()

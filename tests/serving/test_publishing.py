@@ -10,12 +10,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from toy import toy_model
 
-from ss_keras import InputError
+from ss_keras import InputError, TwoPass
 from ss_keras.serving import publishing, saved_model, verification
 from ss_keras.serving.publishing import publish, resolve
 
@@ -260,6 +261,38 @@ def test_a_publish_to_a_store_that_is_overtaken_still_ends_whole(
     assert [contents(version) for version in published] == [contents(exported)] * 2
 
 
+@pytest.mark.parametrize("first_is_done", [False, True])
+def test_two_publishes_to_a_store_that_want_one_number_both_get_one(
+    quick, exported, tmp_path, monkeypatch, first_is_done
+):
+    """Both list the store before either writes. Like a real one, it overwrites in silence."""
+    base, published = f"ram://{tmp_path.name}", []
+    rename, makedirs = tf.io.gfile.rename, tf.io.gfile.makedirs
+    both_have_chosen, turn, waited = threading.Barrier(2), threading.Lock(), threading.local()
+
+    def make_together(path):
+        if re.match(rf"{base}/(.*\.)?1(/|$)", path) and not vars(waited):
+            waited.once = both_have_chosen.wait(60)
+            if first_is_done:
+                turn.acquire()
+        makedirs(path)
+
+    def run(_):
+        try:
+            published.append(publish(quick, base))
+        finally:
+            if first_is_done:
+                turn.release()
+
+    monkeypatch.setattr(tf.io.gfile, "makedirs", make_together)
+    monkeypatch.setattr(tf.io.gfile, "rename", lambda old, new, _=0: rename(old, new, True))
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(run, range(2)))
+    assert len(set(published)) == 2
+    assert [contents(version) for version in published] == [contents(exported)] * 2
+    assert not [name for name in tf.io.gfile.listdir(base) if name.startswith(".")]
+
+
 def test_mistakes_are_refused_before_anything_is_written(quick, base, exported):
     file = base / "1" / saved_model.GRAPH
     for model, path, settings, message in (
@@ -269,12 +302,19 @@ def test_mistakes_are_refused_before_anything_is_written(quick, base, exported):
         (quick, "", {}, "must be a folder's name"),
         (quick, "nosuchscheme://models", {}, "no file system"),
         (quick, base / "new", {"beam_size": 0}, "beam_size"),
-        ("model.keras", base / "new", {}, "must be one of ours"),
+        ("model.keras", base / "new", {}, "must be a Seq2Seq"),
     ):
         with pytest.raises(InputError, match=message):
             publish(model, path, **settings)
     assert os.listdir(base) == ["1"]
     assert contents(base / "1") == contents(exported)
+
+
+def test_a_two_pass_model_is_told_what_to_export(tmp_path):
+    ids = keras.Input([None], dtype="int32", name="decoder_input")
+    wrapped = keras.Model({"decoder_input": ids}, keras.layers.Embedding(5, 5)(ids))
+    with pytest.raises(InputError, match="export the model that it wraps"):
+        publish(TwoPass(wrapped, "decoder_input"), tmp_path)
 
 
 def test_resolve_picks_what_a_server_would(base):
