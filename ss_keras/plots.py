@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import tensorflow as tf
 
 from ss_keras import schedules
 from ss_keras.data.series import chosen
@@ -54,20 +53,16 @@ def attention(model: Any, text: str) -> "Figure":
     """
     if not isinstance(text, str):
         raise InputError(f"`text` must be one sentence. Received: {text!r}")
-    found = model.make_signatures().functions["align"](tf.constant([text]))
-    found = {name: rows[0].numpy() for name, rows in found.items()}
-    if not found["target_length"]:
+    (found,) = model.align([text])
+    source, target = found["source_tokens"], found["target_tokens"]
+    if not target:
         raise InputError(f"`text` must be one sentence, and this is blank: {text!r}")
     if found["truncated"]:
         warnings.warn("The source or its translation met the length limit.", stacklevel=2)
-    source, target = (
-        [token.decode() for token in found[f"{side}_tokens"][: found[f"{side}_length"]]]
-        for side in ("source", "target")
-    )
     figure = _figure(2.5 + 0.3 * len(source), 1.5 + 0.3 * len(target))
     axes = figure.subplots()
-    weights = found["attention"][: len(target), : len(source)]
-    figure.colorbar(axes.imshow(weights, cmap="Blues", vmin=0, vmax=1), label="attention")
+    image = axes.imshow(found["attention"], cmap="Blues", vmin=0, vmax=1)
+    figure.colorbar(image, label="attention")
     axes.set_xticks(range(len(source)), source, rotation=90, parse_math=False)
     axes.set_yticks(range(len(target)), target, parse_math=False)
     return figure
