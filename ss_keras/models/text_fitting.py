@@ -31,10 +31,13 @@ def tokenizers(
     """The source's and the target's, from a `sample`. A kind of None is left to the preset."""
     sources, targets = map(list, zip(*sample, strict=True))
     if None in kinds:
-        usual = preset.source_vocabulary, preset.target_vocabulary
+        kinds = vocabulary_kinds(corpus, preset, kinds, is_shared, size)
         if preset.follows_data and not size:
-            usual = _fitting_kinds(corpus, kinds, is_shared)
-        kinds = tuple(u if k is None else k for k, u in zip(kinds, usual, strict=True))  # type: ignore[assignment]
+            log.log(
+                logging.INFO if set(kinds) == {"subwords"} else logging.WARNING,
+                f"The vocabularies follow the text: {kinds[0]} for the source, and {kinds[1]} for "
+                "the target.",
+            )
     (source, target), rest = kinds, (len(corpus), size, placeholders)
     if not is_shared:
         return make_tokenizer(source, sources, *rest), make_tokenizer(target, targets, *rest)
@@ -47,17 +50,17 @@ def tokenizers(
     return shared, shared
 
 
-def _fitting_kinds(corpus: Corpus, given: tuple[Any, Any], is_shared: bool) -> tuple[Any, Any]:
-    """The vocabularies that suit the text, on each side for which none is `given`."""
-    kinds = text_kind.fitting_vocabularies(corpus.sample(text_kind.SAMPLE_PAIRS), len(corpus))
-    if is_shared:
-        kinds = (given[0] or given[1] or max(kinds, key=_SHARED_KINDS.index),) * 2
-    source, target = given[0] or kinds[0], given[1] or kinds[1]
-    log.log(
-        logging.INFO if set(kinds) == {"subwords"} else logging.WARNING,
-        f"The vocabularies follow the text: {source} for the source, and {target} for the target.",
-    )
-    return source, target
+def vocabulary_kinds(
+    corpus: Corpus, preset: Preset, given: tuple[Any, Any], is_shared: bool, size: int | None
+) -> tuple[Any, Any]:
+    """The source's and the target's: as `given`, or else as the preset or the text asks."""
+    source, target = preset.source_vocabulary, preset.target_vocabulary
+    if preset.follows_data and not size:
+        sample = corpus.sample(text_kind.SAMPLE_PAIRS)
+        source, target = text_kind.fitting_vocabularies(sample, len(corpus))
+        if is_shared:
+            source = target = given[0] or given[1] or max(source, target, key=_SHARED_KINDS.index)
+    return source if given[0] is None else given[0], target if given[1] is None else given[1]
 
 
 def length_ratio(sample: list[tuple[str, str]], tokenizers: Sequence[Tokenizer]) -> float:

@@ -53,9 +53,9 @@ def compile_model(
     model: Seq2Seq, settings: Settings, defaults: Defaults, last_phase: bool = False
 ) -> None:
     rate = settings.sentence_learning_rate if last_phase else None
-    changes: dict[str, Any] = settings.given("learning_rate")
-    if not changes and not last_phase:
-        changes |= defaults.optimizer
+    changes = (
+        settings.given("learning_rate") if last_phase else defaults.optimizer_changes(settings)
+    )
     if settings.averaging and not last_phase:
         changes |= {"use_ema": True, "ema_momentum": settings.averaging}
     optimizer = RunAdam(**model.architecture.optimizer_arguments(last_phase, **changes))

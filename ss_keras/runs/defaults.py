@@ -8,7 +8,7 @@ from typing import Any
 
 from ss_keras.data import scoring, significance, text_kind
 from ss_keras.data.corpus import Corpus
-from ss_keras.models import presets
+from ss_keras.models import presets, text_fitting
 from ss_keras.runs.settings import LENGTHS, Settings
 
 _EPOCHS, _MOST_EPOCHS = 12, 60
@@ -48,7 +48,9 @@ class Defaults:
     validate_every: int | None = None
     monitor: str = "bleu"
     batch_size: int | None = None
-    optimizer: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # unless a rate is given
+    optimizer: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    # A run that was stored without this took the preset's optimizer if it was given a rate.
+    optimizer_takes_rate: bool = False
     scores_start: bool = False
     least_held_out: int = 0  # sources, if that is at most a quarter of them
     keeps_latest: bool = False  # unless an earlier model was better beyond noise
@@ -67,10 +69,15 @@ class Defaults:
                 # The usual 25 batches an epoch would have fewer.
                 batch_size=_FINE_TUNING_ROWS if len(corpus) < 25 * _FINE_TUNING_ROWS else None,
                 optimizer=presets.FINE_TUNING,
+                optimizer_takes_rate=True,
                 scores_start=True,
                 least_held_out=significance.FEW_ROWS,
             )
-        _, kind = text_kind.fitting_vocabularies(sample, len(corpus))
+        given = settings.source_vocabulary, settings.target_vocabulary
+        _, kind = text_fitting.vocabulary_kinds(
+            corpus, preset, given, bool(settings.shared_vocabulary), settings.vocabulary_size
+        )
+        kind = kind if kind in _COUNT_TOKENS else "subwords"  # It is a SentencePiece file.
         tokens = len(corpus) * (statistics.fmean(map(_COUNT_TOKENS[kind], targets)) + 1)
         epochs = _epochs_for(_LEAST_TOKENS[kind] / tokens)
         is_small = epochs == _MOST_EPOCHS
@@ -111,6 +118,11 @@ class Defaults:
             given = settings.given("floor", "decay_start")
             changes |= {**self.sampling, **given} if given else self.whole_sampling or self.sampling
         return dataclasses.replace(settings, **changes)
+
+    def optimizer_changes(self, settings: Settings) -> dict[str, Any]:
+        """How the optimizer of the run's epochs differs from the preset's."""
+        rate = settings.given("learning_rate")
+        return rate if rate and not self.optimizer_takes_rate else {**self.optimizer, **rate}
 
     def hold_out(self, corpus: Corpus) -> tuple[Corpus, Corpus]:
         """The training and the validation pairs, for a run that was given only the first."""

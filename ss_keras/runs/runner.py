@@ -134,8 +134,8 @@ def _describe_choices(asked: Settings, settings: Settings, defaults: Defaults) -
     chosen = settings.given("epochs", "validate_every", "batch_size", "monitor", *sampling)
     chosen |= {k: value for k, value in defaults.model.items() if k in (*SHAPE, "dropout")}
     words = " ".join(f"{flag(k)} {value}" for k, value in chosen.items() if not asked.given(k))
-    if defaults.optimizer and not settings.learning_rate:
-        rate = defaults.optimizer["learning_rate"]
+    if "epsilon" in (optimizer := defaults.optimizer_changes(settings)):
+        rate = optimizer["learning_rate"]
         words += f", and the optimizer for fine-tuning, with a learning rate of {rate:g}"
     return f"Chosen for this run: {words.removeprefix(', and ') or 'only the usual defaults'}."
 

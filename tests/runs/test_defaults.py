@@ -1,17 +1,19 @@
 """Defaults follow the data, and a stored run keeps those that it began with."""
 
+import dataclasses
 import json
 import random
 import string
 import types
 
 import pytest
-from toy import command, metrics
+from toy import command, metrics, toy_corpus, toy_model
 
 import ss_keras
 from ss_keras.data import text_kind
 from ss_keras.data.scoring import MONITORS
 from ss_keras.models import keras_file, presets
+from ss_keras.runs import building
 from ss_keras.runs.defaults import Defaults
 from ss_keras.runs.settings import Settings
 
@@ -156,3 +158,31 @@ def test_a_run_says_what_it_chose_and_keeps_it_when_the_defaults_change(
     assert (
         keras_file.load_model(run / "model.keras").sampling_flags.counts.batches == second["step"]
     )
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "expected"),
+    [
+        ("sentences", {}, (25, {})),
+        ("sentences", {"target_vocabulary": "characters"}, (22, {})),
+        ("sentences", {"source_vocabulary": "characters"}, (25, {})),
+        ("forms", {}, (60, {"embedding_dim": 64, "units": 128})),
+        ("forms", {"target_vocabulary": "subwords"}, (60, {})),
+        ("forms", {"target_vocabulary": "own.model"}, (60, {})),
+        ("forms", {"vocabulary_size": 300}, (60, {})),
+        ("forms", {"source_vocabulary": "subwords", "shared_vocabulary": True}, (60, {})),
+    ],
+)
+def test_the_length_and_the_width_follow_the_vocabulary_that_is_used(kind, options, expected):
+    defaults = Defaults.fitting(Settings(**options), made(kind, 1000))
+    assert (defaults.epochs, defaults.model) == expected
+
+
+def test_a_rate_changes_only_the_rate_of_fine_tuning_and_a_stored_run_keeps_its_optimizer():
+    settings = Settings(init_from="old", learning_rate=0.5, xla=False)
+    model, defaults = toy_model(toy_corpus(8)), Defaults.fitting(settings, made("forms", 9))
+    stored = {k: v for k, v in dataclasses.asdict(defaults).items() if k != "optimizer_takes_rate"}
+    for chosen, expected in ((defaults, (5e-3, 0)), (Defaults(**stored), (1e-7, 0.05))):
+        building.compile_model(model, settings, chosen)
+        assert (model.optimizer.epsilon, model.optimizer.matrix_decay) == expected
+        assert float(model.optimizer.learning_rate) == 0.5
