@@ -8,8 +8,12 @@ import importlib.metadata
 from collections.abc import Callable, Sequence
 from typing import Any
 
-# The attributes in which a loop or a branch keeps the graphs that it runs.
-_BODIES = ("_body_graph", "_true_graph", "_false_graph")
+# The attributes in which a call, a loop or a branch names the functions that it runs.
+_BODIES = {
+    **dict.fromkeys(("PartitionedCall", "StatefulPartitionedCall"), ("f",)),
+    **dict.fromkeys(("While", "StatelessWhile"), ("body",)),
+    **dict.fromkeys(("If", "StatelessIf"), ("then_branch", "else_branch")),
+}
 
 
 def _get(owner: Any, name: str, package: str = "keras") -> Any:
@@ -31,6 +35,18 @@ def _replace(owner: Any, name: str, value: Any, package: str = "keras") -> None:
 def sublayers(layer: Any) -> list[Any]:
     """A Keras layer, and all the layers inside it."""
     return _get(layer, "_flatten_layers")()
+
+
+def seed_states(layer: Any) -> list[Any]:
+    """The state of each `SeedGenerator` in a layer, in the order of the layer's variables."""
+    states = {id(x.state) for part in sublayers(layer) for x in _get(part, "_seed_generators")}
+    return [variable for variable in layer.variables if id(variable) in states]
+
+
+def compiled_metrics(model: Any) -> list[Any]:
+    """The one metric that holds all those that `compile` was given, or none."""
+    metrics = _get(model, "_compile_metrics")
+    return [] if metrics is None else [metrics]
 
 
 def clear_losses(layer: Any) -> None:
@@ -91,9 +107,8 @@ def after_each_loss(model: Any, check: Callable[[Any, Any, Any], None]) -> None:
 
 def inner_graphs(op: Any) -> list[Any]:
     """The graphs that a loop, a branch or a call of a function runs."""
-    if op.type.endswith("PartitionedCall"):
-        return [_get(op.graph, "_get_function", "tensorflow")(op.get_attr("f").name).graph]
-    return [getattr(op, name) for name in _BODIES if hasattr(op, name)]
+    names = [op.get_attr(attribute).name for attribute in _BODIES.get(op.type, ())]
+    return [_get(op.graph, "_get_function", "tensorflow")(name).graph for name in names]
 
 
 def dataset_inputs(dataset: Any) -> list[Any]:

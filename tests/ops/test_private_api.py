@@ -3,6 +3,7 @@
 import ast
 import inspect
 from pathlib import Path
+from types import SimpleNamespace
 
 import keras
 import numpy as np
@@ -13,6 +14,8 @@ from ss_keras.ops import private_api
 
 CALLS = {
     "sublayers": (),
+    "seed_states": (),
+    "compiled_metrics": (),
     "clear_losses": (),
     "take_summed_gradients": (),
     "skip_symbolic_build": (),
@@ -63,6 +66,18 @@ def test_the_graphs_inside_a_loop_a_branch_and_a_call_are_found():
     graph = tf.function(nested).get_concrete_function(tf.constant(0)).graph
     counts = [len(private_api.inner_graphs(op)) for op in graph.get_operations()]
     assert list(filter(None, counts)) == [1, 2, 1]
+    loop = next(op for op in graph.get_operations() if "While" in op.type)
+    changed = SimpleNamespace(type=loop.type, get_attr=loop.get_attr, graph=object())
+    with pytest.raises(RuntimeError, match="_get_function"):
+        private_api.inner_graphs(changed)
+
+
+def test_seeds_and_compiled_metrics_are_found_whatever_they_are_called():
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dropout(0.5), keras.layers.Dense(1)])
+    assert private_api.seed_states(model) == [model.layers[0].seed_generator.state]
+    for metrics in (None, ["mae"]):
+        model.compile(loss="mse", metrics=metrics)
+        assert private_api.compiled_metrics(model) == model.metrics[1:]
 
 
 def test_no_other_module_reaches_a_private_name_where_ruff_cannot_see_it():
