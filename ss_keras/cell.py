@@ -297,13 +297,14 @@ class ScheduledSamplingCell(keras.layers.Layer):
         previous, *context = (keras.ops.repeat(column, size, axis=1) for size in sizes)
         return [previous, *cell_states, *context]
 
-    def prepare_memory(self, memory: tf.Tensor, mask: tf.Tensor | None = None) -> Memory:
+    def prepare_memory(self, memory: tf.Tensor, mask: tf.Tensor | bool | None = None) -> Memory:
         """Projects a memory once, for all the steps of a search.
 
         Args:
             memory: `[batch, positions, memory_dim]`, such as an encoder's states.
-            mask: `[batch, positions]`, and false on padding. By default it is the mask that Keras
-                has attached to `memory`, if there is one.
+            mask: `[batch, positions]`, and false on padding; or True to read every position. By
+                default it is the mask that Keras has attached to `memory`. A memory that is seen
+                to be padded, and has no mask, is refused.
 
         Returns:
             The `memory` argument of `greedy_search` and `beam_search`.
@@ -319,7 +320,7 @@ class ScheduledSamplingCell(keras.layers.Layer):
             self.build()
         return self.attention.prepare(memory, mask)
 
-    def bind(self, memory: tf.Tensor, mask: tf.Tensor | None = None) -> "_BoundCell":
+    def bind(self, memory: tf.Tensor, mask: tf.Tensor | bool | None = None) -> "_BoundCell":
         """This cell with one batch's memory, for `keras.layers.RNN` inside a `call` method.
 
         >>> cell = ScheduledSamplingCell(keras.layers.GRUCell(64), 1000, 32, Attention(64, 512))

@@ -380,3 +380,33 @@ def test_a_subclassed_model_with_a_memory_exports(tmp_path):
     model.export(tmp_path, verbose=False, input_signature=signature)
     loaded = tf.saved_model.load(tmp_path)
     assert_close(loaded.serve(inputs), expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*does not support masking")
+@pytest.mark.parametrize("is_traced", [False, True])
+@pytest.mark.parametrize("is_bidirectional", [False, True])
+def test_a_memory_whose_mask_an_rnn_dropped_is_refused(is_traced, is_bidirectional):
+    cell = ScheduledSamplingCell(CELLS["gru"](), SIZE, 4, Attention(3, 4))
+    embed, ids = (
+        keras.layers.Embedding(SIZE, 5, mask_zero=True),
+        tf.constant([[3, 4, 5], [6, 7, 0]]),
+    )
+    rnn = keras.layers.SimpleRNN(2 if is_bidirectional else 4, return_sequences=True)
+    rnn = keras.layers.Bidirectional(rnn) if is_bidirectional else rnn
+
+    def mask(ids, given):
+        return cell.prepare_memory(rnn(embed(ids)), given).mask
+
+    mask = tf.function(mask, autograph=False) if is_traced else mask
+    assert mask(ids, True).numpy().all()
+    with pytest.raises(InputError, match="no mask"):
+        mask(ids, None)
+
+
+def test_a_memory_of_any_length_is_refused_only_once_it_is_padded():
+    cell = ScheduledSamplingCell(CELLS["gru"](), SIZE, 4, Attention(3, 5))
+    prepare = tf.function(cell.prepare_memory, [tf.TensorSpec([None, None, 5])], autograph=False)
+    for memory in (REGIONS, REGIONS[:, :1], np.zeros_like(REGIONS)):
+        assert prepare(memory).mask.numpy().all()
+    with pytest.raises(tf.errors.InvalidArgumentError, match="no mask"):
+        prepare(np.pad(REGIONS, ((0, 0), (0, 1), (0, 0))))

@@ -6,11 +6,16 @@ import keras
 import tensorflow as tf
 
 from ss_keras.errors import InputError, check_choice, check_number
-from ss_keras.ops import private_api
+from ss_keras.ops import graphs, private_api
 from ss_keras.ops.tensors import softmax
 from ss_keras.ops.weights import loop_invariant, project
 
 KINDS = ("additive", "dot")
+_LOST_MASK = (
+    "The memory is padded but has no mask, so attention would read the padding. Keras's RNN layers "
+    "pass no mask on. Give it yourself, as in `cell.bind(memory, mask=source_ids != 0)`, or give "
+    "`mask=True` if every position is to be read."
+)
 
 
 class Memory(NamedTuple):
@@ -29,6 +34,25 @@ def _product(x: tf.Tensor, y: tf.Tensor, adj_y: bool = False) -> tf.Tensor:
     if x.dtype == tf.float16:  # A CPU has no such kernel for it.
         return tf.matmul(x, y, adjoint_b=adj_y)
     return tf.raw_ops.BatchMatMulV3(x=x, y=y, Tout=x.dtype, adj_y=adj_y)
+
+
+def _without_padding(states: tf.Tensor) -> tf.Tensor:
+    """`states`, which have no mask, unless they show that they need one."""
+    if tf.is_symbolic_tensor(states):
+        masks = (private_api.mask_of(x) for x in graphs.sources([states]))
+        if any(x is not None and x.shape.is_compatible_with(states.shape[:2]) for x in masks):
+            raise InputError(_LOST_MASK)
+        if states.shape[1] is not None:
+            return states
+    # Padding is zeros, or the output that a masked RNN repeats. A dummy input is constant.
+    last = states[:, -1:]
+    is_repeated = tf.math.count_nonzero(tf.reduce_all(states[:, -2:] == last, 2), 1) == 2
+    is_padded = tf.reduce_any(is_repeated | tf.reduce_all(last == 0, [1, 2]))
+    is_padded &= tf.reduce_any(states != last)
+    if tf.executing_eagerly() and is_padded:
+        raise InputError(_LOST_MASK)
+    with tf.control_dependencies([tf.debugging.Assert(~is_padded, [_LOST_MASK])]):
+        return tf.identity(states)
 
 
 @keras.saving.register_keras_serializable("ss_keras")
@@ -71,7 +95,7 @@ class Attention(keras.layers.Layer):
         if self.kind == "additive":
             self.score_kernel = self.add_weight((self.units, 1), name="score_kernel")
 
-    def prepare(self, states: tf.Tensor, mask: tf.Tensor | None = None) -> Memory:
+    def prepare(self, states: tf.Tensor, mask: tf.Tensor | bool | None = None) -> Memory:
         """Projects `states`, `[batch, positions, memory_dim]`, to keys and values."""
         if isinstance(states, tf.RaggedTensor):
             raise InputError("The memory cannot be ragged. Pad it, and give its `mask`.")
@@ -82,14 +106,17 @@ class Attention(keras.layers.Layer):
                 f"The memory must be [batch, positions, {self.memory_dim}], as `memory_dim` says. "
                 f"Received: {states.shape}"
             )
-        values = project(states, self.value_kernel) if self.context_dim else states
-        mask = tf.ones(tf.shape(states)[:2], tf.bool) if mask is None else tf.cast(mask, tf.bool)
-        if not mask.shape.is_compatible_with(states.shape[:2]):
+        if mask is None:
+            states = _without_padding(states)
+        is_read = tf.ones(tf.shape(states)[:2]) if mask is None or mask is True else mask
+        is_read = tf.cast(is_read, tf.bool)
+        if not is_read.shape.is_compatible_with(states.shape[:2]):
             raise InputError(
                 f"The mask must be [batch, positions], which is {states.shape[:2]} for this "
-                f"memory. Received: {mask.shape}"
+                f"memory. Received: {is_read.shape}"
             )
-        return Memory(project(states, self.key_kernel), values, mask)
+        values = project(states, self.value_kernel) if self.context_dim else states
+        return Memory(project(states, self.key_kernel), values, is_read)
 
     def attend(self, state: tf.Tensor, memory: Memory) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the context, `[rows, context_dim]`, and the weights, `[rows, positions]`.

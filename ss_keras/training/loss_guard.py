@@ -7,7 +7,7 @@ the training step, which is the one place where any kind of model shows it.
 
 import functools
 import inspect
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 import keras
@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from ss_keras.cell import LOGITS_NAME, PROBABILITIES_NAME, ScheduledSamplingCell
 from ss_keras.errors import InputError
-from ss_keras.ops import private_api
+from ss_keras.ops import graphs, private_api
 
 # Logits that pass only through these operations are still logits: moved, masked or scaled.
 _KEEPS_LOGITS = {
@@ -87,7 +87,7 @@ def check(model: Any, loss: Any, outputs: Any, value: tf.Tensor) -> None:
 
 
 def _come_from(name: str, outputs: tf.Tensor) -> bool:
-    sources = _sources([outputs], _KEEPS_LOGITS)
+    sources = graphs.sources([outputs], _KEEPS_LOGITS)
     return any(x.op.name.rpartition("/")[2].startswith(name) for x in sources)
 
 
@@ -95,8 +95,12 @@ def _applies(kinds: Collection[str], value: tf.Tensor, outputs: tf.Tensor) -> bo
     """A function of the user's declares nothing, but its logarithm or its softmax shows."""
     if not tf.is_symbolic_tensor(value):
         return False
-    arguments = [x.op.inputs[0] for x in _sources([value], stop=outputs) if x.op.type in kinds]
-    return any(x is outputs for x in _sources(arguments, _KEEPS_LOGITS | _CLIPS, stop=outputs))
+    arguments = [
+        x.op.inputs[0] for x in graphs.sources([value], stop=outputs) if x.op.type in kinds
+    ]
+    return any(
+        x is outputs for x in graphs.sources(arguments, _KEEPS_LOGITS | _CLIPS, stop=outputs)
+    )
 
 
 def _look_like_logits(outputs: Any, model: keras.Model) -> bool:
@@ -117,30 +121,3 @@ def _look_like_probabilities(outputs: Any, model: keras.Model) -> bool:
         and bool(tf.reduce_all(outputs >= 0))
         and bool(tf.reduce_all(abs(tf.reduce_sum(tf.cast(outputs, tf.float32), -1) - 1) < 0.02))
     )
-
-
-def _sources(
-    tensors: list[tf.Tensor], through: Collection[str] | None = None, stop: tf.Tensor | None = None
-) -> Iterator[tf.Tensor]:
-    """`tensors` and what they are computed from, `through` these operations only, up to `stop`."""
-    waiting, seen = list(tensors), set()
-    while waiting:
-        x = waiting.pop()
-        if x.ref() in seen:
-            continue
-        seen.add(x.ref())
-        yield x
-        if x is stop:
-            continue
-        if through is None or x.op.type in through:
-            waiting += x.op.inputs
-        else:
-            waiting += _one_level_over(x)
-
-
-def _one_level_over(x: tf.Tensor) -> list[tf.Tensor]:
-    """The same tensor inside the loop, branch or function that gave it, or outside its own."""
-    if x.op.type == "Placeholder":
-        captures = getattr(x.graph, "captures", ())
-        return [outer for outer, inner in captures if inner is x and tf.is_symbolic_tensor(outer)]
-    return [body.outputs[x.value_index] for body in private_api.inner_graphs(x.op)]
