@@ -42,8 +42,8 @@ class TranslationScore(RunCallback):
     Args:
         corpus: The validation pairs: a `Corpus`, or `(features, texts)` for an `EncoderDecoder`.
         beam_size: 1, the default, is greedy search.
-        every_steps: Scores this often, and at the end, instead of after each epoch. Stock
-            callbacks act only between epochs; the arguments below act on every score.
+        every_steps: Scores this often, and at the end, instead of after each epoch. An epoch logs
+            the latest score, or a new one if there is none yet or another callback monitors it.
         monitor: One of those scores, without `val_`. By default BLEU, or an error rate if the
             targets are words, short phrases or symbols.
         patience: Stops the run after this many scores without a better `monitor`.
@@ -54,6 +54,7 @@ class TranslationScore(RunCallback):
     stage = Stage.LOGS
     # For so few rows that their best score is mostly luck.
     keeps_latest = False
+    logs_epochs = True
 
     def __init__(
         self,
@@ -132,8 +133,16 @@ class TranslationScore(RunCallback):
         is_last = self.model.stop_training or epoch + 1 == self.run.epochs
         if self._scored_step != self.run.step and (is_last or not self.every_steps):
             self._score(logs)
+        elif self._scored_step != self.run.step and self._is_wanted_now():
+            with averaged_weights(self.model):
+                self._measure()
         if logs is not None:
             logs.update(self._latest)
+
+    def _is_wanted_now(self) -> bool:
+        """A log takes its columns from the first epoch, and a monitor takes any score for new."""
+        monitors = (getattr(callback, "monitor", None) for callback in self.run.callbacks)
+        return self.logs_epochs and (not self._latest or any(x in self._latest for x in monitors))
 
     def on_train_end(self, logs: Any = None) -> None:
         if self.start and self.kept and not self.kept[0]:
@@ -142,18 +151,23 @@ class TranslationScore(RunCallback):
                 "model in memory is the fine-tuned one."
             )
 
+    def _measure(self) -> list[str]:
+        """Translates, and puts the scores in `_latest`."""
+        translations = self.model.write_for(self.references, self.beam_size)
+        scores = score(translations, list(self.references.values()))
+        names = {name: getattr(scores, name) for name in (*MONITORS, "length_ratio")}
+        if self._has_labels:
+            wrong, labels = self._label_errors(translations).sum(0)
+            names[_LABELS] = float(100 * wrong / labels)
+        # Unlike machines can round differently, and all workers have to stop together.
+        agreed = distribute.greatest(self.model.distribute_strategy, list(names.values()))
+        self._latest = {f"val_{n}": value for n, value in zip(names, agreed, strict=True)}
+        return translations
+
     def _score(self, logs: dict[str, float] | None, is_start: bool = False) -> None:
         began = time.monotonic()
         with averaged_weights(self.model):
-            translations = self.model.write_for(self.references, self.beam_size)
-            scores = score(translations, list(self.references.values()))
-            names = {name: getattr(scores, name) for name in (*MONITORS, "length_ratio")}
-            if self._has_labels:
-                wrong, labels = self._label_errors(translations).sum(0)
-                names[_LABELS] = float(100 * wrong / labels)
-            # Unlike machines can round differently, and all workers have to stop together.
-            agreed = distribute.greatest(self.model.distribute_strategy, list(names.values()))
-            self._latest = {f"val_{n}": value for n, value in zip(names, agreed, strict=True)}
+            translations = self._measure()
             value = self._latest[f"val_{self.monitor}"]
             improved = self.best is None or self._gain(value, self.best) > 0
             if self._deserves_keeping(value, translations):

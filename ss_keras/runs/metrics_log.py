@@ -25,7 +25,7 @@ _STEPS_BETWEEN_POINTS = 20
 class Recorder(TranslationScore):
     """Goes on from an `earlier` one's state. In the last phase, it counts from `after_step`."""
 
-    state_key = "Recorder"
+    state_key, logs_epochs = "Recorder", False
 
     def __init__(
         self,
