@@ -1,8 +1,9 @@
 """The callback that sets how long a run is."""
 
+import math
 from typing import Any
 
-from ss_keras.errors import check_number, log
+from ss_keras.errors import InputError, check_number, log
 from ss_keras.training.run import Run
 from ss_keras.training.run_callbacks import Clock
 
@@ -33,6 +34,16 @@ class RunLength(Clock):
         super().set_params(params)
         if not self.run.callbacks:
             self.plan(self.run)
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        super().on_train_begin(logs)
+        steps, in_epoch = self.steps or 0, self.run.epoch_steps
+        if self.run.epochs == 1 and not self.run.callbacks and in_epoch and in_epoch < steps:
+            raise InputError(
+                f"The one epoch of `fit` has {in_epoch:,} steps, and RunLength cannot add to the "
+                f"epochs of a model of your own. For {steps:,} steps, give `fit` "
+                f"`epochs={math.ceil(steps / in_epoch)}`."
+            )
 
     def on_train_end(self, logs: Any = None) -> None:
         is_short = (self.steps or self.minutes) and not self.model.stop_training

@@ -128,12 +128,14 @@ def test_data_that_runs_out_ends_an_open_run(model, dataset):
         model.fit(once, callbacks=[RunLength(steps=12)], verbose=0)
 
 
-def test_in_another_model_a_run_that_needed_more_epochs_says_so(caplog):
-    model = keras.Sequential([keras.layers.Dense(1)])
+def test_in_another_model_a_run_that_needs_more_epochs_says_so(caplog):
+    model, data = keras.Sequential([keras.layers.Dense(1)]), (np.ones((2, 1)), np.ones(2), 1)
     model.compile("sgd", "mse")
-    for epochs in (3, 1):
-        assert not caplog.text
-        model.fit(np.ones((2, 1)), np.ones(2), 1, epochs, 0, [RunLength(steps=3)])
+    with pytest.raises(InputError, match="`epochs=2`"):
+        model.fit(*data, 1, 0, [RunLength(steps=3)])
+    model.fit(*data, 3, 0, [RunLength(steps=3)])
+    assert not caplog.text
+    model.fit(*data, 1, 0, [RunLength(minutes=3)])
     assert "give `fit` more `epochs`" in caplog.text
     assert model.optimizer.iterations == 3 + 2
     assert not hasattr(model, "run")
