@@ -29,19 +29,21 @@ def eligible_positions(tokens: tf.Tensor, padding_id: int | None) -> tf.Tensor:
     eligible = tf.broadcast_to(tf.range(tf.shape(tokens)[1]) > 0, tf.shape(tokens)[:2])
     if (mask := private_api.mask_of(tokens)) is not None and mask.shape.rank == 2:
         return eligible & tf.cast(mask, tf.bool)
-    if padding_id is None:
+    if padding_id is None or tokens.shape.rank not in (2, None):
         return eligible
-    is_filled = tf.not_equal(tokens, int(padding_id))
-    feature_axes = list(range(2, tokens.shape.rank or 2))
-    if not tokens.dtype.is_floating:
-        return eligible & tf.reduce_any(is_filled, feature_axes)
-    if feature_axes:
-        return eligible
-    # Keras hands ids over as floats unless an input says otherwise. Those are whole numbers, and
-    # their padding ends a row. Any other zero is a value.
-    are_ids = tf.reduce_all(tf.equal(tokens, tf.round(tokens)))
-    before_end = tf.cumsum(tf.cast(is_filled, tf.int32), axis=1, reverse=True) > 0
-    return eligible & (before_end | ~are_ids)
+    return eligible & tf.not_equal(tokens, int(padding_id))
+
+
+def _free_positions(values: tf.Tensor, eligible: tf.Tensor) -> tf.Tensor:
+    """Where a forecast is fed its predictions, outside training.
+
+    A row that ends in NaN says by itself where its known values end. Any other row holds the true
+    future, which a forecast would not have.
+    """
+    is_nan = tf.math.is_nan(tf.cast(values, tf.float32))
+    is_unknown = tf.reduce_any(is_nan, tf.range(2, tf.rank(values)))
+    is_last = eligible & (tf.cumsum(tf.cast(eligible, tf.int32), axis=1, reverse=True) == 1)
+    return eligible & ~tf.reduce_any(is_unknown & is_last, axis=1, keepdims=True)
 
 
 def toss(eligible: tf.Tensor, probability: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
@@ -54,20 +56,23 @@ class SamplingFlags(keras.layers.Layer):
     """Draws one flag for each decoder input: 0 feeds the true token, and 1 the model's own.
 
     It owns ε, which the `ScheduledSampling` callback assigns, and counts what it has seen.
-    Position 0 and padding are always 0. Outside training, it draws no flags.
+    Position 0 and padding are always 0. Outside training it draws nothing. Token ids then get
+    zeros. Real values get ones, so that validation runs free as a forecast does, except in a row
+    that ends in NaN: there, the values that are given are fed.
 
     >>> flags = SamplingFlags(0.75)(tokens, training=True)  # int32 [batch, time]
 
     Args:
         teacher_forcing_probability: ε, until a callback changes it.
         seed: The draws follow from the seed, the number of batches seen and the replica.
-        padding_id: The id that pads `tokens`, or None.
+        padding_id: The id that pads integer `tokens`, `[batch, time]`, or None.
+        free_running: Whether it gives ones outside training. By default it does for real values:
+            an input `[batch, time, features]`, or any whose flags go to the value cell's `join`.
         **kwargs: Those of any Keras layer, such as `name`.
 
     Call arguments:
-        tokens: The decoder's true inputs, `[batch, time]`, from the start token on. They may also
-            be real values, `[batch, time]` or `[batch, time, features]`, of which only a Keras
-            mask marks any as padding. Floats `[batch, time]` that are all whole count as ids.
+        tokens: The decoder's true inputs: ids `[batch, time]`, from the start token on, or real
+            values. Among floats, and where there are features, only a Keras mask marks padding.
         flags: Flags to count and return, in place of drawn ones.
 
     Returns:
@@ -79,6 +84,7 @@ class SamplingFlags(keras.layers.Layer):
         teacher_forcing_probability: float = 1.0,
         seed: int = 0,
         padding_id: int | None = 0,
+        free_running: bool | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**{**kwargs, "dtype": "float32"})
@@ -86,7 +92,10 @@ class SamplingFlags(keras.layers.Layer):
         self.seed = check_number("seed", seed, 0, MAX_SEED, whole=True)
         int32 = (-(2**31), 2**31 - 1)
         self.padding_id = check_number("padding_id", padding_id, *int32, whole=True, optional=True)
+        self.free_running = None if free_running is None else bool(free_running)
         self._first_probability = first
+        self._left_probability: float | None = None
+        self.may_count_padding = self.saves_first_probability = False
         self.teacher_forcing_probability = self.add_weight(
             (), keras.initializers.Constant(first), trainable=False, name=_PROBABILITY
         )
@@ -106,6 +115,31 @@ class SamplingFlags(keras.layers.Layer):
     def reset_counts(self) -> None:
         self._counts.assign(tf.zeros(self._counts.shape, tf.int64))
 
+    def note_left_probability(self) -> None:
+        """Notes that the present ε is where a run left it, and was not asked for."""
+        self._left_probability = float(self.teacher_forcing_probability.numpy())
+
+    def drop_left_probability(self) -> None:
+        """Goes back to the first ε, unless another has been assigned since that note."""
+        if float(self.teacher_forcing_probability.numpy()) == self._left_probability:
+            self.teacher_forcing_probability.assign(self._first_probability)
+        self._left_probability = None
+
+    def save_own_variables(self, store: Any) -> None:
+        now = self.teacher_forcing_probability.numpy()
+        if self.saves_first_probability:
+            self.teacher_forcing_probability.assign(self._first_probability)
+        super().save_own_variables(store)
+        self.teacher_forcing_probability.assign(now)
+
+    def load_own_variables(self, store: Any) -> None:
+        super().load_own_variables(store)
+        self.note_left_probability()
+
+    def expect_values(self) -> None:
+        """An input `[batch, time]` may be ids or a series, and only its cell knows which."""
+        self.padding_id, self.free_running = None, self.free_running is not False
+
     def step_key(self) -> tf.Tensor:
         """The random key of the coming training batch, on this replica."""
         return randomness.fold(self.seed, self._counts.value[0], _replica())
@@ -113,28 +147,44 @@ class SamplingFlags(keras.layers.Layer):
     def call(
         self, tokens: tf.Tensor, flags: tf.Tensor | None = None, training: bool = False
     ) -> tf.Tensor:
-        eligible = eligible_positions(tokens, self.padding_id)
+        is_float, has_features = tokens.dtype.is_floating, (tokens.shape.rank or 2) > 2
+        eligible = eligible_positions(tokens, None if is_float else self.padding_id)
+        if training:
+            is_marked = has_features or private_api.mask_of(tokens) is not None
+            self.may_count_padding = is_float and not is_marked and self.padding_id is not None
         if flags is not None:
             flags = tf.cast(eligible & tf.cast(flags, tf.bool), tf.int32)
         elif training:
             flags = toss(eligible, self.teacher_forcing_probability.value, self.step_key())
+        elif has_features if self.free_running is None else self.free_running:
+            flags = tf.cast(_free_positions(tokens, eligible), tf.int32)
         else:
-            return tf.zeros_like(eligible, tf.int32)
+            flags = tf.zeros_like(eligible, tf.int32)
         if training:
             seen = (tf.equal(_replica(), 0), eligible, flags)
             counts = tf.stack([tf.reduce_sum(tf.cast(x, tf.int64)) for x in seen])
             self._counts.value.assign_add(counts)
-        return flags
+        return self._signed(flags)
 
     def compute_output_spec(self, tokens: Any, *args: Any, **kwargs: Any) -> keras.KerasTensor:
-        return keras.KerasTensor(tokens.shape[:2], "int32")
+        return self._signed(keras.KerasTensor(tokens.shape[:2], "int32"))
+
+    def _signed(self, flags: Any) -> Any:
+        flags.drawn_by = self  # So that the value cell can call `expect_values`.
+        return flags
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
         """The flags carry no mask: they are 0 where the tokens' mask is false."""
 
     def get_config(self) -> dict[str, Any]:
         own = {_PROBABILITY: self._first_probability, "seed": self.seed}
-        return {**super().get_config(), **own, "padding_id": self.padding_id}
+        own |= {"padding_id": self.padding_id, "free_running": self.free_running}
+        return {**super().get_config(), **own}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "SamplingFlags":
+        # A layer that was stored without `free_running` gave zeros outside training.
+        return cls(**{"free_running": False, **config})
 
 
 def _replica() -> tf.Tensor | int:

@@ -104,13 +104,15 @@ class ScheduledSamplingValueCell(keras.layers.Layer):
 
         Args:
             values: The true previous value of each step, `[batch, time, value_dim]`.
-            flags: `[batch, time]`, as from `SamplingFlags`. That layer draws none outside
-                training, so to forecast, pass 1 at every step whose true value is not known yet.
+            flags: `[batch, time]`: those that `SamplingFlags` draws for `values`, or your own,
+                with 1 at every step that is to be fed the prediction.
             known: Inputs that are known ahead, such as the hour: `[batch, time, known_dim]`.
 
         Returns:
             `[batch, time, value_dim + known_dim + 1]`.
         """
+        if layer := getattr(flags, "drawn_by", None):
+            layer.expect_values()
         parts = [values, *([] if known is None else [known]), keras.ops.expand_dims(flags, -1)]
         parts = [keras.ops.cast(part, self.compute_dtype) for part in parts]
         if any(len(x.shape) != 3 for x in parts) or parts[0].shape[-1] != self.value_dim:

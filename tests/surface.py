@@ -14,8 +14,8 @@ from ss_keras.runs import settings
 PROTOCOLS = ("on_", "get_", "from_config", "compile_from_config", "set_model", "make_train")
 OVERRIDES = ("compile", "export")
 # What the rooms of the package call on each other. docs/code.md describes these seams.
-OF_MODELS = """adapt_to build_optimizer check_batches describe_training identity is_narrow
-    make_objective make_optimizer pass_number"""
+OF_MODELS = """adapt_to begin_run build_optimizer check_batches describe_training identity
+    is_narrow make_objective make_optimizer pass_number"""
 OF_TOKENS = f"""{OF_MODELS} check_pairs encode feed is_trained make_signatures pair_losses
     pairs_in_order read_source row_losses source_spec usual_recipe write_for"""
 INTERNAL = {
@@ -25,13 +25,14 @@ INTERNAL = {
     "EncoderDecoder": f"{OF_TOKENS} example_length from_states max_source_length unspoken_ids",
     "Forecaster": f"{OF_MODELS} make_signatures",
     "RunLength": "plan stage",
-    "SamplingFlags": "count_tensor reset_counts step_key",
+    "SamplingFlags": """count_tensor drop_left_probability expect_values note_left_probability
+        reset_counts step_key""",
     "ScheduledSampling": "identity plan set_state stage",
     "ScheduledSamplingCell": "advance embed named_state output_table read_out",
     "Seq2Seq": f"{OF_TOKENS} signature",
     "Tokenizer": "resource",
-    "TranslationScore": """identity is_fine_tuning keeps_latest plan report set_state stage
-        total_step""",
+    "TranslationScore": """identity is_fine_tuning keeps_latest logs_epochs plan report set_state
+        stage total_step""",
     "TwoPass": f"{OF_MODELS} mixed_inputs outputs_for with_flags",
 }
 

@@ -76,16 +76,17 @@ def test_the_padding_id_can_be_another_or_none(padding_id, expected):
         (np.zeros((2, 3, 3), "float32"), [[0, 1, 1]] * 2),
         (np.array([[0.5, 0, -1.25, 0]]), [[0, 1, 1, 1]]),
         (np.array([[3.0, 0, 2, 1]]), [[0, 1, 1, 1]]),
-        (np.array([[1, 4, 0, 0], [1, 4, 5, 0]], "float32"), [[0, 1, 0, 0], [0, 1, 1, 0]]),
-        (np.array([[[1, 1], [4, 0], [0, 0]]]), [[0, 1, 0]]),
+        (np.array([[1, 4, 0, 0], [1, 4, 5, 0]], "float32"), [[0, 1, 1, 1]] * 2),
+        (np.array([[[1, 1], [4, 0], [0, 0]]]), [[0, 1, 1]]),
+        (np.array([[1, 4, 0]]), [[0, 1, 0]]),
     ],
-    ids=["features", "real values", "a zero inside", "ids as floats", "ids with factors"],
+    ids=["features", "real values", "a zero inside", "whole floats", "counts", "ids"],
 )
-def test_flags_are_batch_by_time_and_only_ids_have_padding(inputs, expected):
+def test_flags_are_batch_by_time_and_only_integer_ids_have_padding(inputs, expected):
     layer = SamplingFlags(0.0)
     assert layer(inputs, training=True).numpy().tolist() == expected
     assert layer.counts.tokens == np.sum(expected)
-    np.testing.assert_array_equal(layer(inputs), np.zeros_like(expected))
+    np.testing.assert_array_equal(layer(inputs), np.multiply(expected, inputs.ndim == 3))
     assert layer(keras.Input(inputs.shape[1:])).shape == (None, inputs.shape[1])
 
 
@@ -93,6 +94,24 @@ def test_flags_are_batch_by_time_and_only_ids_have_padding(inputs, expected):
 def test_a_keras_mask_marks_the_padding_of_real_values():
     values = keras.layers.Masking(-1.0)(np.array([[[0.5], [0.0], [-1.0]]]))
     assert SamplingFlags(0.0)(values, training=True).numpy().tolist() == [[0, 1, 0]]
+
+
+@pytest.mark.filterwarnings("error")
+def test_outside_training_values_run_free_unless_their_row_ends_in_nan():
+    nan, padding = np.nan, -1.0
+    rows = [
+        [1, 2, 3, 4],
+        [1, nan, 3, 4],
+        [1, 2, nan, nan],
+        [1, 2, nan, padding],
+        [1, 2, 3, padding],
+    ]
+    values = keras.layers.Masking(padding)(np.array(rows)[:, :, None])
+    expected = [[0, 1, 1, 1], [0, 1, 1, 1], [0, 0, 0, 0], [0, 0, 0, 0], [0, 1, 1, 0]]
+    layer = SamplingFlags()
+    assert SamplingFlags.from_config(layer.get_config())(values).numpy().tolist() == expected
+    stored = {k: v for k, v in layer.get_config().items() if k != "free_running"}
+    assert not SamplingFlags.from_config(stored)(values).numpy().any()
 
 
 def test_flags_need_a_batch_and_a_whole_padding_id():

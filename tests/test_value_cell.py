@@ -102,3 +102,38 @@ def test_a_model_that_holds_the_cell_gets_the_schedule_for_values():
     x, callbacks = np.full((2, 3, 1), 0.5), [ScheduledSampling()]
     history = model.fit(x, x, epochs=3, callbacks=callbacks, verbose=0).history
     assert history["teacher_forcing_probability"][::2] == [0.5, 0]
+
+
+class Subclassed(keras.Model):
+    def __init__(self, cell):
+        super().__init__()
+        self.flags, self.rnn = SamplingFlags(), layers.RNN(cell, return_sequences=True)
+
+    def call(self, values, training=False):
+        return self.rnn(self.rnn.cell.join(values, self.flags(values[:, :, 0])))
+
+
+@pytest.mark.parametrize("kind", ["features", "one series", "subclassed"])
+def test_validation_runs_free_and_a_prefix_before_nan_is_fed(kind):
+    cell, previous = ScheduledSamplingValueCell(layers.GRUCell(4), 2), keras.Input((5, 2))
+    if kind == "subclassed":
+        model = Subclassed(cell)
+        model(VALUES)
+    else:
+        flags = SamplingFlags()(previous if kind == "features" else previous[:, :, 0])
+        rnn = layers.RNN(cell, return_sequences=True)
+        model = keras.Model(previous, rnn(cell.join(previous, flags)))
+    randomize(model).compile(loss="mse", run_eagerly=kind != "features")
+    free, forced = (
+        layers.RNN(cell, return_sequences=True)(cell.join(VALUES, flags)) for flags in (OWN, NONE)
+    )
+    loss = model.evaluate(VALUES, VALUES, verbose=0)
+    assert loss == pytest.approx(np.mean((free - VALUES) ** 2), rel=1e-5)
+    prefix = np.where(np.arange(5)[:, None] < 3, VALUES, np.nan)
+    np.testing.assert_allclose(model(prefix)[:, :3], forced[:, :3], atol=1e-6)
+
+
+def test_the_zeros_of_an_integer_series_are_sampled():
+    counts, layer = keras.Input((3,), dtype="int32"), SamplingFlags(0.0)
+    ScheduledSamplingValueCell(layers.GRUCell(4), 1).join(counts[:, :, None], layer(counts))
+    assert layer(np.array([[4, 0, 0]]), training=True).numpy().tolist() == [[0, 1, 1]]

@@ -11,7 +11,9 @@ from ss_keras.errors import InputError, check_choice, log
 from ss_keras.flags import Counts, SamplingFlags
 from ss_keras.ops import private_api
 from ss_keras.training import loss_guard
+from ss_keras.training.dataset_flags import FlagCount
 from ss_keras.training.model import FeedbackModel
+from ss_keras.training.run import Run
 from ss_keras.training.run_callbacks import Clock, Stage
 
 _MANY_EPOCHS = 100
@@ -54,8 +56,17 @@ class ScheduledSampling(Clock):
         self.unit = unit or own_unit or "batches"
         check_choice("unit", self.unit, schedules.UNITS)
 
+    def plan(self, run: Run) -> None:
+        run.has_schedule = True
+
     def on_train_begin(self, logs: Any = None) -> None:
         super().on_train_begin(logs)
+        has_flags = any(isinstance(callback, FlagCount) for callback in self.run.callbacks)
+        if has_flags and not self.run.stored_identity:  # A resume needs the same callbacks.
+            raise InputError(
+                "The dataset's own flags would be used, and the ScheduledSampling callback would "
+                "change nothing. Leave out either the callback or `append_flags`."
+            )
         if not isinstance(self.model, FeedbackModel):  # Ours check their own loss.
             loss_guard.guard(self.model)
         if self.schedule is self._chosen:
@@ -85,6 +96,11 @@ class ScheduledSampling(Clock):
             )
 
     def on_train_end(self, logs: Any = None) -> None:
+        for layer in self._layers:
+            if layer.saves_first_probability:
+                layer.saves_first_probability = False
+                layer.note_left_probability()
+                layer.drop_left_probability()
         has_sampled = self._counts().sampled_tokens > self._first_counts.sampled_tokens
         if self._probability == 1 and not has_sampled and not self._is_teacher_forcing:
             advice = "Plan a shorter run, or start the schedule sooner."
@@ -108,6 +124,9 @@ class ScheduledSampling(Clock):
     def _find_layers(self, required: bool) -> None:
         layers = private_api.sublayers(self.model)
         self._layers = [x for x in layers if isinstance(x, SamplingFlags)]
+        for layer in self._layers:
+            # Our `fit` drops an ε that a schedule has left. Another model must not be left one.
+            layer.saves_first_probability = not isinstance(self.model, FeedbackModel)
         if required and not self._layers:
             raise InputError(
                 "The model has nothing to schedule: it holds no ss_keras.SamplingFlags layer. "
@@ -139,6 +158,12 @@ class ScheduledSampling(Clock):
         super().on_train_batch_end(batch, logs)
         if not self._layers:  # The first batch may have built the model.
             self._find_layers(required=True)
+        if self.unit == "tokens" and self._layers[0].may_count_padding:
+            raise InputError(
+                "The schedule counts tokens, but SamplingFlags is given floats, so it cannot tell "
+                'padding from a value of 0. Give it integer ids, with dtype="int32" on the input, '
+                "or pass `padding_id=None` if there is no padding."
+            )
         self._log(logs)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:

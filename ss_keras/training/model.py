@@ -1,5 +1,6 @@
 """The Keras side of every model that we train: `compile` and `fit`, handed on to a `TrainStep`."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -16,6 +17,8 @@ from ss_keras.training import batch_loop, freezing, planning
 from ss_keras.training.optimizer import RunAdam, updaters
 from ss_keras.training.run import Run
 from ss_keras.training.step import Objective, TrainStep
+
+_NOT_KNOWN = object()
 
 
 class FeedbackModel(keras.Model):
@@ -34,6 +37,9 @@ class FeedbackModel(keras.Model):
     train_function: Any
     test_function: Any
     _uses_xla = False
+    _last_data: Any = _NOT_KNOWN
+    _last_rate: float | None = None  # as `compile` or the last `fit` left it
+    _frozen_at_trace = ""
 
     def __init__(self, sampling_flags: SamplingFlags, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -75,6 +81,8 @@ class FeedbackModel(keras.Model):
     ) -> None:
         check_number("micro_batches", micro_batches, 1, whole=True)
         objective, loss_weight = self.make_objective(loss), _one_weight(kwargs.get("loss_weights"))
+        options = {"loss": loss, "jit_compile": jit_compile, "micro_batches": micro_batches}
+        self._compile_again = functools.partial(FeedbackModel.compile, self, **options, **kwargs)
         if jit_compile == "auto":
             jit_compile = not kwargs.get("run_eagerly") and user_layers.can_compile(self)
         if jit_compile and self.compute_dtype == "float32":
@@ -85,6 +93,7 @@ class FeedbackModel(keras.Model):
             self.loss = loss  # Given None, Keras would keep the loss of an earlier `compile`.
             self.step = TrainStep(self, objective, int(micro_batches), loss_weight)
         self.build_optimizer()
+        self._note_rate()
         if self.is_distributed:
             private_api.skip_symbolic_build(self)  # All is built before `fit`.
             for updater in updaters(self.optimizer):
@@ -148,11 +157,51 @@ class FeedbackModel(keras.Model):
         kwargs.setdefault("shuffle", not isinstance(x, tf.data.Dataset))
         kwargs |= {"epochs": epochs, "verbose": verbose, "callbacks": callbacks}
         with planning.planned_run(self, x, kwargs) as run:
-            self.run = run
-            run.cleanup.callback(setattr, self, "run", None)
-            run.cleanup.callback(private_api.forget_first_epoch, self)
             kwargs |= {"epochs": run.epochs, "callbacks": run.callbacks}
             return super().fit(x, y, batch_size, **kwargs | {"initial_epoch": run.first_epoch})
+
+    def begin_run(self, run: Run) -> None:
+        """Takes up a planned run, without the ε or the optimizer that suited an earlier one."""
+        self.run = run
+        run.cleanup.callback(setattr, self, "run", None)
+        run.cleanup.callback(private_api.forget_first_epoch, self)
+        run.cleanup.callback(self._note_rate)
+        if run.has_schedule:
+            run.cleanup.callback(self.sampling_flags.note_left_probability)
+        else:
+            self.sampling_flags.drop_left_probability()
+        data = run.origin and run.origin.identity.get("the training data")
+        if self._starts_fine_tuning(run, data):
+            self._renew_optimizer()
+        self._last_data = data
+
+    def _starts_fine_tuning(self, run: Run, data: Any) -> bool:
+        """Whether the default optimizer has trained the model in another run than this one."""
+        optimizer = self._default_optimizer()
+        if optimizer is None or not optimizer.iterations.numpy():
+            return False
+        if run.stored_identity:  # A resumed run keeps the optimizer that it began with.
+            return run.stored_identity.get("epsilon") != optimizer.epsilon
+        return not run.first_epoch and data != self._last_data
+
+    def _renew_optimizer(self) -> None:
+        """Takes the optimizer that `compile()` would give now, with any rate that has been set."""
+        (old,) = updaters(self.optimizer)
+        with self.distribute_strategy.scope():
+            new = self.make_optimizer(self.loss)
+        if new.epsilon != old.epsilon:
+            if (rate := float(old.learning_rate.numpy())) != self._last_rate:
+                new.learning_rate = rate
+            self._compile_again(optimizer=new)
+
+    def _default_optimizer(self) -> RunAdam | None:
+        first, *others = updaters(self.optimizer)
+        is_ours = isinstance(first, RunAdam) and isinstance(first.learning_rate, keras.Variable)
+        return first if is_ours and not others else None
+
+    def _note_rate(self) -> None:
+        if optimizer := self._default_optimizer():
+            self._last_rate = float(optimizer.learning_rate.numpy())
 
     def describe_training(self) -> str:
         return (
@@ -169,8 +218,10 @@ class FeedbackModel(keras.Model):
         return self.step.test(data)
 
     def make_train_function(self, force: bool = False) -> None:
-        if self.train_function is not None and not force:
+        frozen = freezing.frozen_parts(self)
+        if self.train_function is not None and frozen == self._frozen_at_trace and not force:
             return
+        self._frozen_at_trace = frozen
         self.step.trace_anew()
         run_batches = batch_loop.over_batches(self, self.train_step)
 

@@ -27,7 +27,7 @@ def planned_run(model: keras.Model, x: Any, options: dict[str, Any]) -> Iterator
     if count := origin.find_note(x, FlagCount):
         callbacks.append(count)
     with run.cleanup:
-        run.callbacks = sorted(showing_averages(model, callbacks, run.cleanup), key=stage_of)
+        run.callbacks = sorted(callbacks, key=stage_of)
         run.epochs = 1 if options["epochs"] is None else options["epochs"]
         for callback in run.callbacks:
             if isinstance(callback, RunCallback):
@@ -35,6 +35,8 @@ def planned_run(model: keras.Model, x: Any, options: dict[str, Any]) -> Iterator
                 callback.plan(run)
             if options["epochs"] is None and (run.steps or run.minutes):
                 run.epochs = ENDLESS
+        model.begin_run(run)  # It may change the optimizer.
+        run.callbacks = sorted(showing_averages(model, run.callbacks, run.cleanup), key=stage_of)
         if run.epochs == ENDLESS:
             others = [x for x in run.callbacks if type(x) is not keras.callbacks.ProgbarLogger]
             is_wanted = options["verbose"] != 0 or others != run.callbacks

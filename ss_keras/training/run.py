@@ -46,6 +46,7 @@ class Run:
     origin: Origin | None = None
     counts: Counts | None = None  # of the flags, as the last step left them
     has_fixed_epochs: bool = False  # by `steps_per_epoch`
+    has_schedule: bool = False  # a callback sets ε
     cleanup: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
     # Where a resumed run goes on.
     first_epoch: int = 0

@@ -50,9 +50,10 @@ def run():
     def start(folder, *extra, epochs=3, floor=0.3, dataset=dataset, every_minutes=0, **options):
         for variable, value in zip(variables, first, strict=True):
             variable.assign(value)
+        has_flags = "flags" in dataset.element_spec[0]
         callbacks = [
             ss_keras.Checkpoint(folder, every_minutes),
-            ss_keras.ScheduledSampling(ss_keras.schedules.Linear(floor=floor)),
+            *([] if has_flags else [ss_keras.ScheduledSampling(ss_keras.schedules.Linear(floor))]),
             ss_keras.TranslationScore(valid),
             *extra,
         ]

@@ -123,8 +123,28 @@ def test_every_flags_layer_is_found_however_deep():
     model = recorder()
     nested = SamplingFlags()
     model.inner = keras.Sequential([keras.Sequential([nested])])
-    fit(model, ScheduledSampling(schedules.Constant(0.25)))
-    assert float(nested.teacher_forcing_probability.numpy()) == 0.25
+    seen = []
+    note = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: seen.append(float(nested.teacher_forcing_probability))
+    )
+    fit(model, ScheduledSampling(schedules.Constant(0.25)), after=[note])
+    assert seen == [0.25]
+
+
+def test_a_later_fit_without_the_callback_has_the_layers_own_epsilon(tmp_path):
+    model, path = recorder(), tmp_path / "model.weights.h5"
+    saving = keras.callbacks.ModelCheckpoint(path, save_weights_only=True)
+    fit(model, ScheduledSampling(schedules.Constant(0.25)), after=[saving])
+    for _ in ("in memory", "from the file"):
+        fit(model, keras.callbacks.Callback())
+        assert_seen(model, [0.25] * 4 + [1] * 4)
+        model.load_weights(path)
+
+
+def test_a_schedule_cannot_count_the_tokens_among_floats():
+    floats = tf.data.Dataset.from_tensors((TOKENS.astype("float32"), TOKENS))
+    with pytest.raises(InputError, match="integer ids"):
+        fit(recorder(), ScheduledSampling(*EACH_UNIT["tokens"]), floats)
 
 
 def test_a_layer_made_in_build_has_its_epsilon_after_the_first_batch():
