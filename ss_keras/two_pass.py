@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from ss_keras import feeding
 from ss_keras.data import arrays
-from ss_keras.errors import InputError, check_number, check_version, log
+from ss_keras.errors import InputError, check_number, check_version
 from ss_keras.flags import SamplingFlags
 from ss_keras.ops import private_api, randomness, user_layers
 from ss_keras.training import freezing
@@ -169,7 +169,8 @@ class TwoPass(FeedbackModel):
         Args:
             optimizer: By default, Adam with a rate that warms up and then falls over the run.
             loss: Of the targets and the outputs, `[batch, time, vocabulary]`. By default, the one
-                that the model was compiled with.
+                that the model was compiled with. Required if the model overrides `compute_loss`
+                or `train_step`, since those are not called.
             feed: What a flag feeds: `Argmax` (the default), `Sample`, `RandomToken`, or a feed of
                 your own that returns `embed(tokens), tokens`.
             jit_compile: XLA is on unless this is False or a layer of the model cannot use it.
@@ -183,7 +184,7 @@ class TwoPass(FeedbackModel):
         feed = feeding.checked(feed)
         if type(feed).__module__ == feeding.__name__:  # A user's may need the real vocabulary.
             feeding.chosen_tokens(feed, tf.fill([1, 2], 0.5), tf.zeros([1]))
-        loss = getattr(self.model, "loss", None) if loss is None else loss
+        loss = _own_loss(self.model) if loss is None else loss
         super().compile(optimizer, loss, jit_compile=jit_compile, **kwargs)
         self.feed = feed
 
@@ -224,6 +225,7 @@ class TwoPass(FeedbackModel):
 
     def identity(self) -> dict[str, Any]:
         own = {"model": user_layers.description(self.model), "feed": self.feed, "loss": self.loss}
+        own["the model's structure"] = user_layers.structure(self.model)
         return {**self._settings(), **own, "loss_weights": self.step.loss_weight}
 
     def _settings(self) -> dict[str, Any]:
@@ -259,9 +261,14 @@ def _check_model(model: Any, key: Any) -> None:
         raise InputError(f"`key` must be the name of the decoder's input. Received: {key!r}")
     if any(isinstance(layer, SamplingFlags) for layer in private_api.sublayers(model)):
         raise InputError("This model draws its own flags, so train it without TwoPass.")
+
+
+def _own_loss(model: keras.Model) -> Any:
     for method in ("train_step", "compute_loss"):
         if getattr(type(model), method) is not getattr(keras.Model, method):
-            log.warning(
-                f"TwoPass does not call {type(model).__name__}.{method}. It trains on the loss "
-                "that its `compile` is given, and on what the model's layers add to that."
+            raise InputError(
+                f"TwoPass does not call {type(model).__name__}.{method}, so `compile` needs a "
+                "`loss` of the targets and the outputs that computes the same. A layer can add "
+                "other terms with `add_loss`."
             )
+    return getattr(model, "loss", None)

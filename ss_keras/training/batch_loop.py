@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from ss_keras.flags import Counts
 from ss_keras.ops import cpu_tuning
+from ss_keras.training import id_checks
 from ss_keras.training.step import traced
 
 
@@ -44,6 +45,7 @@ def over_batches(model: Any, step: Callable) -> Callable:
     shapes: set[str] = set()
     needs_trace = not model.is_distributed and not model.run_eagerly
 
+    @id_checks.as_input_errors()
     def run_batches(iterator: Iterator, most: float = math.inf) -> dict[str, Any]:
         nonlocal needs_trace
         if needs_trace and isinstance(iterator, tf.data.Iterator):

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from ss_keras.errors import InputError
 from ss_keras.ops import private_api
+from ss_keras.training import id_checks
 from ss_keras.training.step import Batch, Outputs, Totals, traced
 
 _ONE_HOT = ("categoricalcrossentropy", "categoricalfocal", "categoricalhinge", "kldivergence")
@@ -39,6 +40,7 @@ class PlainObjective:
         self._takes_one_hot = name.startswith(_ONE_HOT)
         is_sparse = isinstance(found, keras.losses.SparseCategoricalCrossentropy)
         self._ignored = found.get_config().get("ignore_class") if is_sparse else None
+        self._check_targets = id_checks.TargetCheck(self._loss.call, self._ignored)
 
     def read(self, data: Any, training: bool) -> Batch:
         x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
@@ -47,6 +49,9 @@ class PlainObjective:
                 "A batch is (a dict of inputs, one tensor of targets), with optional weights."
             )
         y = tf.convert_to_tensor(y)
+        self._trainer.with_flags(x, training=False)  # It refuses inputs of the wrong kind.
+        if tf.inside_function():  # An eager step is not compiled, so TensorFlow checks it.
+            x = id_checks.after(self._id_checks(x, y), x)
         weights = None if weights is None else tf.cast(weights, tf.float32)
         key = self._trainer.sampling_flags.step_key()
         x = self._trainer.with_flags(x, training, self._is_trained(y, weights))
@@ -56,6 +61,13 @@ class PlainObjective:
             del x["flags"]
         inputs = {"inputs": x} if weights is None else {"inputs": x, "weights": weights}
         return Batch(inputs, y, tf.ones(tf.shape(y)[:1]))
+
+    def _id_checks(self, x: Any, y: tf.Tensor) -> list[tf.Tensor]:
+        inputs = {name: part for name, part in x.items() if name != "flags"}
+        check, size = id_checks.lookups(lambda x: self._trainer.outputs_for(x, False), inputs)
+        if y.shape[2:] not in ([], [1]) or y.shape.rank < 2:  # These are no ids.
+            return [check]
+        return [check, self._check_targets(tf.cast(y, self._loss.dtype), size)]
 
     def _first_pass(self) -> Callable:
         """It is compiled apart: on a CPU, its branch would slow all that XLA compiles with it."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import keras
 import tensorflow as tf
 
+from ss_keras.errors import InputError
 from ss_keras.ops import distribute, private_api, randomness, user_layers
 from ss_keras.training import batch_parts
 
@@ -65,6 +66,10 @@ class TrainStep:
     def __init__(
         self, model: Any, objective: Objective, micro_batches: int, loss_weight: float
     ) -> None:
+        if micro_batches > 1 and user_layers.crosses_replicas(model):
+            raise InputError(
+                "A `synchronized` layer needs the whole batch, so `micro_batches` must be 1."
+            )
         self._model, self.objective = model, objective
         self.micro_batches, self.loss_weight = micro_batches, loss_weight
         self.trackers = [keras.metrics.Mean(objective.score_name)] if objective.score_name else []
@@ -77,7 +82,9 @@ class TrainStep:
 
     def trace_anew(self) -> None:
         model = self._model
-        self.compiled_gradients = traced(model, self.gradients, model.jit_compile)
+        self.compiled_gradients = self.gradients
+        if not user_layers.crosses_replicas(model):
+            self.compiled_gradients = traced(model, self.gradients, model.jit_compile)
         # The update is compiled apart, so once and not for each shape. Under a strategy it
         # crosses replicas, which a compiled function cannot.
         self._update = self._apply

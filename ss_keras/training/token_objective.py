@@ -8,8 +8,10 @@ import tensorflow as tf
 
 from ss_keras.data.tokenizer import PADDING_ID
 from ss_keras.errors import InputError
+from ss_keras.layers.rnn_encoder import RNNEncoder
 from ss_keras.layers.seams import TokenModel
-from ss_keras.training import loss_guard
+from ss_keras.ops import user_layers
+from ss_keras.training import id_checks, loss_guard
 from ss_keras.training.step import Batch, Totals
 
 
@@ -26,6 +28,7 @@ class TokenObjective:
                 "keras.losses.SparseCategoricalCrossentropy(from_logits=True)."
             )
         self._loss = loss.call if isinstance(loss, keras.losses.Loss) else loss
+        self._check_targets = id_checks.TargetCheck(self._loss, getattr(loss, "ignore_class", None))
 
     def read(self, data: Any, training: bool) -> Batch:
         x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
@@ -34,6 +37,7 @@ class TokenObjective:
                 "A batch is ({'source': ids, 'decoder_input': ids}, target ids), with optional "
                 "weights. `model.make_dataset` makes them."
             )
+        x, y = id_checks.after(self._id_checks(x, tf.convert_to_tensor(y)), (x, y))
         y = tf.cast(y, tf.int32)
         x = with_flags(
             self.model, {**x, "flags": self.given_flags(x) if training else None}, training
@@ -43,6 +47,22 @@ class TokenObjective:
             return Batch(x, y, is_token)
         weights = tf.cast(weights, tf.float32)
         return Batch(x, y, is_token * (weights[:, None] if weights.shape.rank == 1 else weights))
+
+    def _id_checks(self, x: dict[str, tf.Tensor], y: tf.Tensor) -> list[tf.Tensor]:
+        model, size = self.model, self.model.decoder.vocabulary_size
+        checks = [
+            self._check_targets(y, size),
+            id_checks.in_range(x["decoder_input"], size, "in decoder_input"),
+        ]
+        if isinstance(encoder := model.encoder, RNNEncoder):
+            checks.append(id_checks.in_range(x["source"], encoder.vocabulary_size, "in source"))
+        elif tf.inside_function() and (
+            x["source"].dtype.is_integer or user_layers.has_embedding(encoder)
+        ):
+            checks.append(
+                id_checks.lookups(lambda x: model.encode(x).states, model.read_source(x))[0]
+            )
+        return checks
 
     def given_flags(self, x: dict[str, tf.Tensor]) -> tf.Tensor | None:
         """The flags of a training batch, or None to have them drawn."""
