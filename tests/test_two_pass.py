@@ -10,6 +10,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 from toy import randomize
+from toy_features import toy_reader
 from toy_transformer import LOSS, SIZE, TARGET, Bigram, X, bigram, inputs, transformer
 
 import ss_keras
@@ -266,22 +267,35 @@ def two_replicas():
     """Runs in a process of its own, which has two devices."""
     strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
     with strategy.scope():
-        model, late = transformer(extras=True), TwoPass(Bigram())
-        trainer = TwoPass(model)
-    before, steps = model.get_weights(), []
-    for each in (trainer, model):
-        with strategy.scope():
-            each.compile(keras.optimizers.SGD(1.0), LOSS, metrics=["accuracy"])
-        model.set_weights(before)
-        logs = each.fit(X, TARGET, shuffle=False, verbose=0).history
-        steps.append(({name: values[0] for name, values in logs.items()}, model.get_weights()))
-    assert_same_step(*steps, 2e-4)
+        late, given = TwoPass(Bigram()), inputs()
+        x = layers.Concatenate(1)([layers.Embedding(SIZE, 4)(given[name]) for name in X])[:, 3:]
+        x = layers.Dense(SIZE)(layers.BatchNormalization(synchronized=True, momentum=0.5)(x))
+        trainers = [TwoPass(transformer(extras=True)), TwoPass(keras.Model(given, x))]
+    for trainer in trainers:
+        model, before, steps = trainer.model, trainer.model.get_weights(), []
+        for each in (trainer, model):
+            with strategy.scope():
+                each.compile(keras.optimizers.SGD(1.0), LOSS, metrics=["accuracy"])
+            model.set_weights(before)
+            logs = each.fit(X, TARGET, shuffle=False, verbose=0).history
+            steps.append(({name: values[0] for name, values in logs.items()}, model.get_weights()))
+        assert_same_step(*steps, 2e-4)
+    with strategy.scope():
+        norms = [layers.BatchNormalization(synchronized=True, momentum=0.0) for _ in range(2)]
+        reader = toy_reader(keras.Sequential([norms[0], layers.Conv1D(3, 2), norms[1]]), None)
+    reader.compile()
+    frames = np.float32(np.arange(33).reshape(11, 3))
+    reader.fit(reader.make_dataset(np.split(frames, [2, 5, 8]), ["red"] * 4), verbose=0)
+    np.testing.assert_allclose(norms[0].get_weights()[2:], [frames.mean(0), frames.var(0)], 1e-5)
+    assert not any("call" in vars(x) for x in norms)
     late.compile(loss=own_mean, feed=feeding.Sample())
     # The last batch leaves one replica without a row.
     logs = late.fit(X, TARGET, 3, callbacks=[sampling(0.0)], verbose=0).history
     assert late.jit_compile
     assert late.sampling_flags.counts == (2, ELIGIBLE.sum(), ELIGIBLE.sum())
     assert np.isfinite([*logs["loss"], *(weight.sum() for weight in late.get_weights())]).all()
+    with pytest.raises(InputError, match="id 9 among its targets"):
+        late.fit(X, np.where(TARGET == 6, 9, TARGET), 3, verbose=0)
 
 
 @slow
@@ -295,15 +309,13 @@ def test_two_replicas_take_the_step_that_keras_takes_on_them():
     subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parent, check=True)
 
 
-def test_a_models_own_step_is_said_to_be_left_out(caplog):
-    class Custom(Bigram):
-        def compute_loss(self, *args, **kwargs):
-            return 0
-
-    TwoPass(bigram())
-    assert not caplog.text
-    TwoPass(Custom())
-    assert "does not call Custom.compute_loss" in caplog.text
+@pytest.mark.parametrize("method", ["compute_loss", "train_step"])
+def test_a_model_with_a_step_of_its_own_needs_an_explicit_loss(method):
+    model = type("Custom", (Bigram,), {method: lambda *_, **__: 0})()
+    model.compile(loss=LOSS)
+    with pytest.raises(InputError, match=f"does not call Custom.{method}, so `compile` needs"):
+        TwoPass(model).compile()
+    TwoPass(model).compile(loss=LOSS)
 
 
 def train(x=X, y=TARGET, model=None, **options):

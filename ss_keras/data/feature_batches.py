@@ -24,12 +24,17 @@ class FeatureBatches:
         spec: The rows' shape and type.
         rows: The features.
         targets: Each row's ids, with any end token.
+        may_pad: If false, the rows of a batch have one length, so there is a shape for each length.
     """
 
     def __init__(
-        self, spec: FeatureSpec, rows: list[np.ndarray], targets: list[np.ndarray]
+        self,
+        spec: FeatureSpec,
+        rows: list[np.ndarray],
+        targets: list[np.ndarray],
+        may_pad: bool = True,
     ) -> None:
-        self._spec, self._rows, self._targets = spec, rows, targets
+        self._spec, self._rows, self._targets, self._may_pad = spec, rows, targets, may_pad
         self._lengths = np.array([list(map(len, side)) for side in (rows, targets)], np.int32)
 
     def dataset(
@@ -50,16 +55,19 @@ class FeatureBatches:
     def in_order(self) -> tf.data.Dataset:
         """The same, with each row in its place and targets of one width."""
         width, count = self._lengths[1].max(), len(self._rows)
+        size = _ROWS_IN_ORDER if self._may_pad else 1
 
         def read(_: int, slot: int) -> list[np.ndarray]:
-            chosen = np.arange(slot * _ROWS_IN_ORDER, min((slot + 1) * _ROWS_IN_ORDER, count))
+            chosen = np.arange(slot * size, min((slot + 1) * size, count))
             return self._read(chosen, len(chosen), self._lengths[0, chosen].max(), width)
 
-        return self._in_passes(read, math.ceil(count / _ROWS_IN_ORDER), lambda: 0)
+        return self._in_passes(read, math.ceil(count / size), lambda: 0)
 
     def _buckets(self, num_batches: int) -> list[np.ndarray]:
         """Rows of like length. A few very long texts do not widen the others' shape."""
         sources, targets = self._lengths
+        if not self._may_pad:
+            return [np.flatnonzero(sources == length) for length in np.unique(sources)]
         edges = np.unique(np.quantile(sources, np.linspace(0, 1, _MAX_RANKS), method="higher"))
         is_long = self._lengths > 2 * np.quantile(self._lengths, 0.98, axis=1, keepdims=True)
         places = np.where(is_long.any(0), len(edges), np.searchsorted(edges, sources))

@@ -1,5 +1,6 @@
 """The token ids that an `EncoderDecoder` is trained on."""
 
+import contextlib
 from collections.abc import Iterable
 
 import numpy as np
@@ -23,10 +24,10 @@ def labels(
     for index, count in sorted(positions):
         ids = targets[index]
         if (spelled := np.isin(ids, tokenizer.byte_ids)).any():
-            unknown = tokenizer.detokenize(ids[spelled]).numpy().decode().split()
+            unknown, *_ = tokenizer.detokenize(ids[spelled]).numpy().decode().split() or [" "]
             raise InputError(
                 f"The row at index {index} has a label that the tokenizer lacks, "
-                f"{(unknown or [' '])[0][:40]!r}. Learn it from texts that hold every label."
+                f"{unknown[:40]!r}. {_remedy(unknown)}"
             )
         if len(ids) != count:
             raise InputError(
@@ -35,6 +36,14 @@ def labels(
                 'labels between spaces, use `Tokenizer.learn(texts, kind="symbols")`.'
             )
     return targets
+
+
+def _remedy(label: str) -> str:
+    with contextlib.suppress(InputError):
+        learned = Tokenizer.learn([f"a {label}"], kind="symbols")
+        if not np.isin(learned.tokenize(label.strip()), learned.byte_ids).any():
+            return "Learn it from texts that hold every label, with a `vocabulary_size` for all."
+    return "SentencePiece reserves part of that spelling, so no tokenizer can learn it. Rename it."
 
 
 def _ids(texts: list[str], tokenizer: Tokenizer) -> list[np.ndarray]:

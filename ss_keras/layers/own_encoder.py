@@ -37,14 +37,31 @@ def build(
     """
     if may_vary:
         open_ended = dataclasses.replace(spec, shape=(None, *spec.shape[1:]))
+        inner = private_api.sublayers(encoder)
+        unshaped = [x for x in inner if isinstance(x, keras.Sequential) and not _has_input(x)]
         try:
-            # A Sequential would keep the shape that it failed on.
             parts = encoder.layers if isinstance(encoder, keras.Sequential) else [encoder]
             _width(parts, open_ended)
             spec = open_ended
         except InputError:
-            pass
+            for sequential in filter(_has_input, unshaped):
+                _forget_input(sequential)
     return spec, _width([encoder], spec)
+
+
+def _has_input(sequential: keras.Sequential) -> bool:
+    parts = private_api.sublayers(sequential)
+    within = {id(x) for layer in sequential.layers for x in private_api.sublayers(layer)}
+    return any(isinstance(x, keras.layers.InputLayer) and id(x) not in within for x in parts)
+
+
+def _forget_input(sequential: keras.Sequential) -> None:
+    """A Sequential keeps the first shape that it meets, even one that it has failed on."""
+    kept = sequential.layers
+    for _ in range(1 + len(kept)):
+        sequential.pop(rebuild=False)
+    for layer in kept:
+        sequential.add(layer, rebuild=False)
 
 
 def _width(chain: list[keras.layers.Layer], spec: FeatureSpec) -> int:

@@ -43,18 +43,33 @@ class Masks:
         with contextlib.ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", ".*destroy the mask information")
-            for layer in _reachable(encoder):
-                if rule := _rule(layer):
-                    stack.callback(vars(layer).pop, "call")
-                    vars(layer)["call"] = functools.partial(self._call, rule, layer, layer.call)
+            self._ruled = [(x, rule) for x in _reachable(encoder) if (rule := _rule(x))]
+            for layer, _ in self._ruled:
+                stack.callback(vars(layer).pop, "call", None)
+            self._take_calls()
             yield
+
+    def _take_calls(self) -> None:
+        for layer, rule in self._ruled:
+            call = functools.partial(type(layer).call, layer)
+            vars(layer)["call"] = functools.partial(self._call, rule, layer, call)
 
     def _call(self, rule: Callable, layer: Any, call: Callable, *args: Any, **kwargs: Any) -> Any:
         if rule is _attended:
             return _attended(self, call, *args, **kwargs)
+        outputs = self._masked_call(rule, layer, call, args, kwargs)
+        if getattr(layer, "synchronized", False):
+            self._take_calls()  # While it waited for the other replicas, they took them.
+        return outputs
+
+    def _masked_call(
+        self, rule: Callable, layer: Any, call: Callable, args: tuple, kwargs: dict
+    ) -> Any:
+        if rule is _normalized and layer.synchronized and layer.trainable:
+            rule = _synchronized if kwargs.get("training") else rule
         x, *rest = args or [kwargs.pop("sequences" if "sequences" in kwargs else "inputs")]
         mask = kwargs["mask"] if tf.is_tensor(kwargs.get("mask")) else self.of(x)
-        if mask is None:
+        if mask is None or (rule in (_normalized, _synchronized) and not _is_stock(layer, x)):
             return call(x, *rest, **kwargs)
 
         def on(x: tf.Tensor, **more: Any) -> Any:
@@ -110,6 +125,8 @@ def _rule(layer: Any) -> Callable | None:
         return _attended
     rules = {_WINDOWS: _windowed, _MOVES: _moved, _MARGINS: _margined, _MAXIMA + _MEANS: _pooled}
     rules[layers.Embedding,] = _embedded
+    if isinstance(layer, layers.BatchNormalization):
+        return _normalized
     return next((rule for kinds, rule in rules.items() if type(layer) in kinds), None)
 
 
@@ -172,6 +189,32 @@ def _pooled(layer: Any, call: Callable, x: tf.Tensor, mask: tf.Tensor) -> tuple:
     unmasked = {"mask": None} if type(layer) is layers.GlobalAveragePooling1D else {}
     share = call(_filled(tf.ones_like(x), mask), **unmasked)
     return tf.math.divide_no_nan(call(_filled(x, mask), **unmasked), share), None
+
+
+def _is_stock(layer: Any, x: tf.Tensor) -> bool:
+    """Whether a batch normalisation takes a mask, of all axes but the last."""
+    return type(layer) is layers.BatchNormalization and layer.axis in (-1, x.shape.rank - 1)
+
+
+def _normalized(layer: Any, call: Callable, x: tf.Tensor, mask: tf.Tensor) -> tuple:
+    mask = spread(mask, x, x.shape.rank - 1)
+    return call(x, mask=mask), mask
+
+
+def _synchronized(layer: Any, call: Callable, x: tf.Tensor, mask: tf.Tensor) -> tuple:
+    """Given a mask, Keras would leave out the other replicas, so it is given none.
+
+    The padding is set to the mean, and the rest is stretched to keep the variance, and shrunk back.
+    """
+    x, mask = tf.cast(x, tf.float32), spread(mask, x, x.shape.rank - 1)
+    parts = (_filled(x, mask), _filled(tf.ones_like(x), mask), tf.ones_like(x))
+    sums = tf.stack([tf.reduce_sum(part, list(range(mask.shape.rank))) for part in parts])
+    total, real, count = tf.unstack(tf.distribute.get_replica_context().all_reduce("SUM", sums))
+    mean, stretch = total / real, tf.sqrt(count / real)
+    outputs = call(mean + _filled(x - mean, mask) * stretch, mask=None)
+    offset = tf.cast(layer.beta, tf.float32) if layer.center else 0.0
+    shrunk = offset + (tf.cast(outputs, tf.float32) - offset) / stretch
+    return tf.cast(shrunk, layer.compute_dtype), mask
 
 
 def _stepped(layer: Any, call: Callable, x: tf.Tensor, mask: tf.Tensor) -> tuple:

@@ -18,6 +18,7 @@ from ss_keras.data.features import Examples, FeatureSpec, feature_rows
 from ss_keras.data.tokenizer import END_ID, Tokenizer
 from ss_keras.errors import MAX_WAIT, InputError, check_number, check_version, did_you_mean, plain
 from ss_keras.layers import own_encoder
+from ss_keras.layers.padding_probe import PaddingProbe
 from ss_keras.layers.seams import Encoded
 from ss_keras.models import own_decoder
 from ss_keras.models.sequence_model import SequenceModel
@@ -32,6 +33,8 @@ from ss_keras.training.sentence_loss import SentenceLoss
 FORMAT_VERSION = 1
 _LAYER_ARGUMENTS = ("name", "dtype", "trainable")
 _MAX_STEPS, _MAX_SAMPLES = 2**14, 2**20
+# XLA compiles each shape, which takes longer than it saves where there are more.
+_MAX_COMPILED_LENGTHS = 16
 
 
 @keras.saving.register_keras_serializable("ss_keras")
@@ -102,6 +105,7 @@ class EncoderDecoder(SequenceModel):
                 self.options, self._given_cell(), sizes, self.seed, self.dtype_policy
             )
         self.decoder.feed, self.built = self.feed, True
+        self._padding = PaddingProbe(self.encoder, self.features)
         self.build_optimizer()
 
     def build(self, input_shape: Any = None) -> None:
@@ -116,13 +120,15 @@ class EncoderDecoder(SequenceModel):
             shape = (length if all(len(row) == length for row in rows) else None, *rest)
             dtype = np.result_type(*{row.dtype for row in rows})
             self._build_for(FeatureSpec.of(shape, dtype), may_vary=True)
+            self.example_length = min(map(len, rows))
         if rows:
             self.features.check(rows, self.max_source_length)
 
     @property
     def max_source_length(self) -> int:
         shape, dtype = dataclasses.astuple(self.features)
-        is_waveform = shape[1:] in ((), (1,)) and dtype == "float32"
+        are_ids = dtype == "int32" and user_layers.has_embedding(self.encoder)
+        is_waveform = shape[1:] in ((), (1,), (2,)) and not are_ids
         usual = shape[0] or (_MAX_SAMPLES if is_waveform else _MAX_STEPS)
         return self.options.max_source_length or usual
 
@@ -153,6 +159,8 @@ class EncoderDecoder(SequenceModel):
     ) -> tf.data.Dataset:
         """Batches for `fit` and `evaluate`, in at most four shapes. The features are not copied.
 
+        If padding would change the encoder's states, each batch has rows of one length instead.
+
         Args:
             features: An array `[rows, ...]`, or a list of arrays that differ in their first length.
             texts: A string for each row. Rows with over `max_length` tokens are skipped and
@@ -174,8 +182,9 @@ class EncoderDecoder(SequenceModel):
         ]
         batching.report_skipped(len(examples), len(kept), self.options.max_length)
         rows = [examples.rows[i] for i in kept]
-        self.example_length = min(map(len, rows))
-        batches = FeatureBatches(self.features, rows, [targets[i] for i in kept])
+        batches = FeatureBatches(
+            self.features, rows, [targets[i] for i in kept], self._padding.allows(rows)
+        )
         seed, replicas = (
             self.seed if shuffle else None,
             self.distribute_strategy.num_replicas_in_sync,
@@ -183,6 +192,19 @@ class EncoderDecoder(SequenceModel):
         asked = {"batch_size": batch_size, "shuffle": bool(shuffle)}
         made = origin.Origin(examples, len(rows), {"the training data": examples.summary, **asked})
         return origin.attach(batches.dataset(batch_size, seed, self.pass_number, replicas), made)
+
+    def adapt_to(self, data: Any) -> None:
+        lengths = set(map(len, data.rows))
+        if self._padding.is_read and len(lengths) > _MAX_COMPILED_LENGTHS:
+            if len(data) < 2 * len(lengths) and user_layers.has_batch_statistics(self.encoder):
+                raise self._padding.error(
+                    data.rows,
+                    "so a batch has rows of one length. Most would have one row, which is too few "
+                    "for BatchNormalization. Replace either layer, or cut rows to a few lengths.",
+                )
+            if self.jit_compile:
+                self.jit_compile, self.train_function = False, None
+        self.example_length = min(lengths)
 
     def check_pairs(self, pairs: Any) -> list[np.ndarray]:
         """Refuses rows that the encoder cannot take, and gives the ids of their texts."""
@@ -214,14 +236,21 @@ class EncoderDecoder(SequenceModel):
 
     def pairs_in_order(self, pairs: Examples) -> tf.data.Dataset:
         targets = self.check_pairs(pairs)
-        return FeatureBatches(self.features, pairs.rows, targets).in_order()
+        return FeatureBatches(
+            self.features, pairs.rows, targets, self._padding.allows(pairs.rows)
+        ).in_order()
 
     def check_batches(self, data: Any) -> None:
         if isinstance(data, list | tuple) or hasattr(data, "shape") or hasattr(data, "references"):
             raise InputError("Pass batches: `model.make_dataset(features, texts)`.")
-        if not self.built and isinstance(data, tf.data.Dataset):
+        if not isinstance(data, tf.data.Dataset):
+            return
+        if not self.built:
             source = data.element_spec[0]["source"]
             self._build_for(FeatureSpec.of(source.shape[1:], source.dtype), may_vary=True)
+        x = keras.utils.unpack_x_y_sample_weight(data.element_spec)[0]
+        if isinstance(x, dict) and "source_length" in x and not origin.origin_of(data):
+            self._padding.check_batches(data)
 
     def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Keras's `evaluate`, on batches from `make_dataset`. The decoder is fed the truth."""
@@ -348,7 +377,9 @@ class EncoderDecoder(SequenceModel):
         del identity["example_length"]
         return identity | {
             "encoder": user_layers.description(self.encoder),
+            "the encoder's structure": user_layers.structure(self.encoder),
             "cell": cell and user_layers.description(cell),
+            "the cell's structure": cell and user_layers.structure(cell),
             "tokenizer": f"checksum {zlib.crc32(self.tokenizer.model):08x}",
         }
 
@@ -380,7 +411,8 @@ class EncoderDecoder(SequenceModel):
         if spec := features and FeatureSpec(tuple(features[0]), features[1]):
             if not model.built:
                 model._build_for(spec)
-            model.features = spec  # A Sequential that was built on ids says that it takes floats.
+            # A Sequential that was built on ids says that it takes floats.
+            model.features = model._padding.spec = spec
         model.example_length = length
         freezing.freeze_only(model, frozen)
         return model

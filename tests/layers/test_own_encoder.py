@@ -111,6 +111,32 @@ def test_a_length_that_the_layers_need_stays_fixed():
     assert own_encoder.build(encoder, spec, may_vary=True) == (spec, 5)
 
 
+@pytest.mark.filterwarnings("ignore:.*unbuilt state")
+@pytest.mark.parametrize("outer", [keras.Sequential, layers.Pipeline])
+def test_a_sequential_inside_the_encoder_gets_the_length_that_it_needs(outer):
+    spec = FeatureSpec((6, 3), "float32")
+    for chain in (
+        [layers.Flatten(), keras.Sequential([layers.Dense(5)])],
+        [
+            keras.Sequential(
+                [layers.Dense(2), keras.Sequential([layers.Flatten(), layers.Dense(5)])]
+            )
+        ],
+    ):
+        assert own_encoder.build(encoder := outer(chain), spec, may_vary=True) == (spec, 5)
+        assert own_encoder.encode(encoder, tf.ones([2, 6, 3]), None, False)[0].shape == (2, 1, 5)
+
+
+@pytest.mark.parametrize("synchronized", [False, True])
+def test_batch_statistics_leave_the_padding_out_after_a_layer_has_dropped_the_mask(synchronized):
+    normalize = layers.BatchNormalization(beta_initializer="ones", synchronized=synchronized)
+    encoder = keras.Sequential([layers.Lambda(lambda x: x + 1), normalize])
+    own_encoder.build(encoder, FeatureSpec((None, 2), "float32"), False)
+    padded = tf.constant([[[2.0, 9.0], [6.0, 5.0], [0.0, 0.0]]])
+    states, _ = own_encoder.encode(encoder, padded, tf.constant([2]), True)
+    np.testing.assert_allclose(states[0, :2], [[0, 2], [2, 0]], atol=1e-3)
+
+
 def test_an_encoder_that_gives_no_states_is_refused():
     spec = FeatureSpec((None, 3), "float32")
     with pytest.raises(InputError, match="must give one tensor"):

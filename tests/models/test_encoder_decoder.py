@@ -75,6 +75,25 @@ def test_a_checkpoint_knows_an_encoder_whatever_keras_has_named_it():
     assert identity(0.1) == identity(0.1) != identity(0.2)
 
 
+def test_only_the_data_that_builds_or_trains_a_model_changes_its_config():
+    model = toy_reader(shape=None)
+    model.compile(run_eagerly=True)
+    training = model.make_dataset([np.ones((7, 3))], ["red"])
+    before, other = model.get_config(), model.make_dataset([np.ones((4, 3))], ["red"])
+    assert model.get_config() == before
+    for dataset, length in ((other, 4), (training, 7)):
+        model.fit(dataset, epochs=0, verbose=0)
+        assert model.make_signatures().examples()["features"].shape == (1, length, 3)
+
+
+def test_a_waveform_may_be_long_in_any_type_and_ids_may_not():
+    for wave in (np.ones(20_000, "int16"), np.ones((20_000, 2), "int32")):
+        encoder = keras.Sequential([layers.Reshape((-1, 1)), layers.Conv1D(2, 50, 50)])
+        assert len(toy_reader(encoder, None).make_dataset([wave], ["red"])) == 1
+    with pytest.raises(InputError, match="`max_source_length` is 16,384"):
+        toy_reader(layers.Embedding(2, 2), None).make_dataset([np.ones(20_000, "int16")], ["red"])
+
+
 def test_rows_that_cannot_be_aligned_are_named():
     model = toy_reader(layers.Conv1D(4, 3), aligned=True)
     labels = ["  ".join(text.split()[2:]) for text in LABELS]
@@ -83,6 +102,9 @@ def test_rows_that_cannot_be_aligned_are_named():
     for row, text, message in [
         (FEATURES[3], LABELS[3], f"index 3 has {count} labels, .* {count - 2} positions"),
         (FEATURES[3][:4], "red pink", "index 3 has a label that the tokenizer lacks, 'pink'"),
+        (FEATURES[3][:4], "red pink", "Learn it from"),
+        (FEATURES[3][:4], "red a▁b", "'a▁b'. SentencePiece reserves .* Rename it"),
+        (FEATURES[3][:4], "red <0x0A>", "Rename it"),
         (FEATURES[3][:2], "", "the row at index 3"),
     ]:
         with pytest.raises(InputError, match=message):
