@@ -33,11 +33,15 @@ def log_mel(wave):
     return tf.math.log(power @ mel + 1e-6) / 4 + 1
 
 
+def read_wav(data):
+    wave, rate = tf.audio.decode_wav(data, 1)
+    tf.debugging.assert_equal(rate, RATE, f"The recording must have {RATE} samples a second.")
+    return wave[:, 0]
+
+
 def from_wav(data):
     """What the export does with the bytes of a file."""
-    wave, rate = tf.audio.decode_wav(data, 1)
-    tf.debugging.assert_equal(rate, RATE)
-    return log_mel(wave[:, 0])
+    return log_mel(read_wav(data))
 
 
 def joined(folder: Path, part: str, count: int, digits: int, seed: int = 0) -> list[list[tuple]]:
@@ -46,7 +50,7 @@ def joined(folder: Path, part: str, count: int, digits: int, seed: int = 0) -> l
     for path in sorted(folder.glob("*.wav")):
         digit, speaker, number = path.stem.split("_")
         if int(number) in PARTS[part]:
-            wave = tf.audio.decode_wav(path.read_bytes(), 1).audio.numpy()[:, 0]
+            wave = read_wav(path.read_bytes()).numpy()
             speakers.setdefault(speaker, []).append((int(digit), wave))
     if not speakers:
         raise SystemExit(f"{folder} holds no recordings such as 7_theo_{PARTS[part][0]}.wav.")

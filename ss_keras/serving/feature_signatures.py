@@ -212,7 +212,11 @@ class FeatureSignatures:
         """The user's `preprocess` as a graph, which has taken the example."""
 
         def read(row: tf.Tensor) -> tf.Tensor:
-            features = tf.cast(self._preprocess(row), self._spec.dtype)
+            given = tf.convert_to_tensor(self._preprocess(row))
+            features = tf.cast(given, self._spec.dtype)
+            if features.dtype.is_integer or given.dtype.is_complex:
+                rule = f"The model was trained on {self._spec.dtype}, which cannot hold its values."
+                (features,) = asserted({rule: tf.cast(features, given.dtype) == given}, [features])
             return tf.ensure_shape(features, self._spec.shape)
 
         try:
@@ -222,7 +226,7 @@ class FeatureSignatures:
         except (TypeError, ValueError, AttributeError, tf.errors.OpError) as error:
             raise InputError(
                 "`preprocess` must turn a scalar string tensor, such as the `example`, into "
-                f"{self._spec} by TensorFlow operations: {error}"
+                f"{self._spec.dtype} {self._spec} by TensorFlow operations: {error}"
             ) from error
         return graph
 

@@ -1,6 +1,8 @@
 """The export of a user's encoder: rows of any length, and no bad one that fails another."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -64,6 +66,28 @@ def test_a_request_of_the_wrong_shape_is_refused(call):
         call("align", features=np.ones((17, 5, 3), "f"))
     with pytest.raises(tf.errors.InvalidArgumentError, match="at most 100,000 rows"):
         call(features=np.ones((100_001, 1, 3), "f"))
+
+
+def test_fractions_are_not_cut_to_the_whole_numbers_that_a_model_takes(tmp_path):
+    model = toy_reader(keras.Sequential([layers.Rescaling(0.5), layers.Dense(2)]), None)
+    model.make_dataset(np.ones((1, 4, 1), "int16"), ["red"])
+
+    def preprocess(row):
+        return tf.strings.to_number(tf.strings.split(row))[:, None]
+
+    with pytest.raises(ss_keras.InputError, match="trained on int32"):
+        ss_keras.publish(model, tmp_path, preprocess=preprocess, example=b"0.5 0.25")
+    call = served(ss_keras.publish(model, tmp_path, preprocess=preprocess, example=b"0 0"))
+    assert call(input_bytes=["1 -2", "1 0.5", "1 1e12"])["valid"].tolist() == [True, False, False]
+
+
+def test_the_manuals_log_mel_marks_a_file_at_another_rate(tmp_path):
+    page, names = (Path(__file__).parents[2] / "docs/encoders.md").read_text(), {"tf": tf}
+    exec(re.search(r"(?m)^def log_mel.*\n(?:    .*\n)+", page)[0], names)
+    files = [tf.audio.encode_wav(tf.ones([800, 1]) / 2, rate).numpy() for rate in (8000, 44100)]
+    model = toy_reader(shape=(None, None, 24))
+    call = served(ss_keras.publish(model, tmp_path, preprocess=names["log_mel"], example=files[0]))
+    assert call(input_bytes=files)["valid"].tolist() == [True, False]
 
 
 def test_preprocessing_goes_into_the_export_with_its_tables(tmp_path):
