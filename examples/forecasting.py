@@ -3,7 +3,7 @@
 python examples/forecasting.py
 python examples/forecasting.py --csv load.csv --targets load
 
-Without a file it makes a chaotic series, so it downloads nothing. A file needs pandas.
+Without a file it makes a chaotic series, so it downloads nothing.
 """
 
 import argparse
@@ -16,6 +16,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # its banner ignores the log level
 
 import numpy as np
+import pandas as pd
 
 import ss_keras
 from ss_keras.schedules import Constant
@@ -42,8 +43,6 @@ def mackey_glass(length):
 
 def read_csv(path):
     """As a spreadsheet may have saved it: with semicolons, decimal commas or a title."""
-    import pandas as pd
-
     lines = Path(path).read_text(args.encoding).rstrip().splitlines() or [""]
     mark = next((x for x in "\t;|," if 2 * sum(x in line for line in lines) > len(lines)), None)
     if not mark:  # In a file of one column, an empty line is a missing value.

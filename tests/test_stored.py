@@ -26,7 +26,7 @@ KINDS = {
 }
 
 
-@pytest.fixture(params=sorted(path.name for path in STORED.iterdir()))
+@pytest.fixture(params=sorted(path.parent.name for path in STORED.glob("*/expected.json")))
 def stored(request, tmp_path):
     return shutil.copytree(STORED / request.param, tmp_path / "stored")
 
@@ -179,7 +179,22 @@ def test_a_forecaster_opens_serves_and_resumes(path, tmp_path):
     resumed = store.fit_forecaster(folder, EPOCHS)
     for found in (store.forecasts(model), served["forecast"][0], store.forecasts(resumed)):
         np.testing.assert_allclose(found, expected["forecasts"], atol=1e-4)
+    model.save(folder / "again.keras")
+    again = keras.saving.load_model(folder / "again.keras")
+    assert store.forecasts(again) == store.forecasts(model)
     assert int(store.fit_forecaster(folder, EPOCHS + 1).optimizer.iterations) == EPOCHS + 1
+
+
+def test_a_forecaster_of_format_1_keeps_its_scaling_and_its_loss():
+    """The figures are those of the release that stored it."""
+    model = keras.saving.load_model(STORED / "2/forecaster/model.keras")
+    series = store.series().astype(float)
+    series.iloc[2], series["b"] = 999, series.b / 1000
+    # EarlyStopping's best weights, in a checkpoint of that format, lack the newest weight.
+    model.set_weights([x.numpy() for x in model.weights if x.name != "seen"])
+    found = model.forecast(series[:4], series).to_numpy()[-1]
+    loss = model.train_step(next(iter(model.make_dataset(series, shuffle=False))))["loss"]
+    np.testing.assert_allclose([*found, loss], [8.89113, 0.0180604, 6.12618], rtol=1e-4)
 
 
 @pytest.mark.parametrize("path", sorted(STORED.glob("*/retrofit")), ids=lambda x: x.parent.name)

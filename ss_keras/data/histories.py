@@ -34,6 +34,12 @@ class Histories:
             self._series = columns.read_all(history, "the history", context, why)
             values = np.stack([part.values[-context:] for part in self._series])
         self.inputs = {"history": values}
+        if (is_empty := np.isnan(values[:, :, columns.places(columns.targets)]).all((1, 2))).any():
+            place = f" at index {is_empty.argmax()}" if len(values) > 1 else ""
+            raise InputError(
+                f"The history{place} has no known target in its last {context:,} steps, so there "
+                "is nothing to forecast from."
+            )
         if (future_inputs is None) == bool(columns.future_inputs):
             raise InputError(
                 f"Pass `future_inputs`: {list(columns.future_inputs)} for the next {horizon} steps."

@@ -1,21 +1,21 @@
 """Turns arrays and data frames into checked float64 `[time, columns]`, with NaN in the gaps."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ss_keras.data.dates import holds_dates
-from ss_keras.data.times import Interval, read_times
+from ss_keras.data.dates import find_time_column, read_times, spells_dates
+from ss_keras.data.times import Interval
 from ss_keras.errors import InputError, did_you_mean, plain
 
 Name = str | int
 # Missing rows are filled in, so a stray date could otherwise ask for any amount of memory.
 _MOST_STEPS_A_ROW = 10
 _ALWAYS_FILLED = 100_000
-# A smaller spread, as a share of a column's size, is only the rounding of a constant.
-_ROUNDING = 1e-15
+_ID_NAME = re.compile(r"(?i:(.*[\W_])?id|index|no|unnamed: \d+)|.*[a-z]I[dD]")
 
 
 class Series(NamedTuple):
@@ -53,10 +53,15 @@ class Columns:
         """The columns of `data`, one series or a list, from the arguments of `from_series`."""
         parts = split(data, "the series")
         what, first = next(iter(parts.items()))
+        frames = {name: _as_frame(x, name) for name, x in parts.items() if is_frame(x)}
         if is_frame(first):
-            first = _as_frame(first, what)
-            time_column = _time_column(first, time_column)
-            available: list[Name] = [x for x in map(str, first.columns) if x != time_column]
+            roles = {
+                str(x) for given in (targets, past_inputs, future_inputs) for x in _listed(given)
+            }
+            if frames[what].shape[1] == 1:
+                roles.add(str(frames[what].columns[0]))
+            time_column = _time_column(frames[what], time_column, roles, what)
+            available: list[Name] = [x for x in map(str, frames[what].columns) if x != time_column]
         elif time_column is not None:
             raise InputError("`time_column` is for a data frame. An array's rows are its steps.")
         else:
@@ -65,6 +70,8 @@ class Columns:
         future = chosen("future_inputs", future_inputs, available)
         if targets is None:
             targets = [name for name in available if name not in past + future]
+            if is_frame(first) and len(targets) > 1:
+                _check_are_measured(list(frames.values()), targets)
         targets = chosen("targets", targets, available)
         used = targets + past + future
         if not targets:
@@ -73,27 +80,42 @@ class Columns:
             twice = next(name for name in used if used.count(name) > 1)
             raise InputError(f"The column {twice!r} is named twice. Give each column one role.")
         names = tuple(x for x in available if x in used or not is_frame(first))
-        frames = {k: _as_frame(x, k) for k, x in parts.items() if is_frame(x)}
-        times = [read_times(frame, time_column, k) for k, frame in frames.items()]
+        columns = cls(names, targets, past, future, time_column)
+        times = [columns._times(frame, name) for name, frame in frames.items()]
         times = [x for x in times if x is not None and len(x) > 1]
-        return cls(names, targets, past, future, time_column, Interval.of(times) if times else None)
+        return dataclasses.replace(columns, interval=Interval.of(times) if times else None)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         fields: dict[str, Any] = {
             k: tuple(v) if isinstance(v, list) else v for k, v in config.items()
         }
-        fields["interval"] = config["interval"] and Interval(**config["interval"])
+        fields["interval"] = config["interval"] and Interval.from_config(config["interval"])
         return cls(**fields)
 
     def get_config(self) -> dict[str, Any]:
-        config = dataclasses.asdict(self)
-        return {k: list(v) if isinstance(v, tuple) else v for k, v in config.items()}
+        config = {k: list(v) if isinstance(v, tuple) else v for k, v in vars(self).items()}
+        return {**config, "interval": self.interval and self.interval.get_config()}
 
     def places(self, names: Sequence[Name]) -> list[int]:
         """Where these columns stand in a history."""
         place_of = {name: place for place, name in enumerate(self.names)}
         return [place_of[name] for name in names]
+
+    def check_same_places(self, other: "Columns", what: str) -> None:
+        """Weights may move to columns of other names, but a name must keep its place."""
+        shared = set(self.names) & set(other.names)
+        for role in ("names", "targets", "past_inputs", "future_inputs"):
+            ours, theirs = getattr(self, role), getattr(other, role)
+            places = [
+                {x: i for i, x in enumerate(names) if x in shared} for names in (ours, theirs)
+            ]
+            if places[0] != places[1]:
+                raise InputError(
+                    f"{what} holds the weights for columns with the {role} {list(theirs)}, and "
+                    f"this model has {list(ours)}. Make it with the columns in the same order and "
+                    "roles, or open a .keras file with `keras.saving.load_model`."
+                )
 
     def read_all(self, data: Any, what: str, least: int, why: str) -> list[Series]:
         """One series or a list of them. Each must have `least` steps, for the reason `why`."""
@@ -113,38 +135,51 @@ class Columns:
         if not is_frame(data):
             return Series(checked(_as_table(data, what), names, what), None, what)
         frame = _as_frame(data, what)
-        times = read_times(frame, self._time_column_of(frame), what, self.interval)
         is_lone = data.ndim == 1 and len(names) == 1
+        times = self._times(frame, what)
         places = [0] if is_lone else self.frame_places(frame, names, what)
         values = np.empty((len(frame), len(places)))
         for index, place in enumerate(places):
             values[:, index] = _column_values(frame.iloc[:, place], what)
         values = checked(values, names, what)
-        if times is None or len(times) < 2:
+        if times is None or (len(times) < 2 and not self.interval):
             return Series(values, times, what)
         return Series(_filled(values, self.interval_of(times), times, what), times, what)
 
     def frame_places(self, frame: Any, names: Sequence[Name], what: str) -> list[int]:
-        """Where these columns stand in a data frame. A model of arrays takes them in order."""
+        """Where these columns stand in a data frame."""
         place_of = {str(label): place for place, label in enumerate(frame.columns)}
-        if isinstance(names[0], int):
-            time_column = self._time_column_of(frame)
-            return [place for label, place in place_of.items() if label != time_column]
-        if missing := [str(name) for name in names if name not in place_of]:
+        if isinstance(names[0], int) and not place_of.keys() >= set(map(str, names)):
+            place_of.pop(str(self._time_column_of(frame, what)), None)
+            if len(place_of) == len(names) == 1:
+                return list(place_of.values())
+            raise InputError(
+                f"The model was made from an array, so it knows its columns by the numbers "
+                f"{str(list(names))[:200]}, and not as {str(list(place_of))[:200]} in {what}. Give "
+                "them those numbers as names, or pass an array with the columns in that order."
+            )
+        if missing := [str(name) for name in names if str(name) not in place_of]:
             hint = did_you_mean(missing[0], list(place_of))
             raise InputError(f"There is no column {missing[0]!r} in {what}.{hint}")
         return [place_of[str(name)] for name in names]
 
-    def _time_column_of(self, frame: Any) -> str | None:
-        is_there = self.time_column in (*map(str, frame.columns), str(frame.index.name))
-        return self.time_column if is_there else _time_column(frame, None)
+    def _time_column_of(self, frame: Any, what: str) -> str | None:
+        labels = list(map(str, frame.columns))
+        if self.time_column in (*labels, str(frame.index.name)):
+            return self.time_column
+        return find_time_column(
+            frame, labels if len(labels) == 1 else list(map(str, self.names)), what
+        )
+
+    def _times(self, frame: Any, what: str) -> Any:
+        return read_times(frame, self._time_column_of(frame, what), what, self.interval)
 
     def interval_of(self, times: Any) -> Interval:
         return self.interval or Interval.of([times])
 
 
 def is_frame(data: Any) -> bool:
-    """Whether it is a pandas DataFrame or Series, without importing pandas."""
+    """Whether it is a pandas DataFrame or Series, without the time that importing pandas takes."""
     return hasattr(data, "iloc")
 
 
@@ -194,33 +229,6 @@ def checked(values: np.ndarray, names: Sequence[Name], what: str) -> np.ndarray:
     return values
 
 
-def moments(series: Sequence[Series], places: Sequence[int]) -> np.ndarray:
-    """The mean and the standard deviation of these columns, `[2, places]`; NaN if one is empty."""
-    found = np.full((2, len(places)), np.nan)
-    for index, place in enumerate(places):
-        values = np.concatenate([part.values[:, place] for part in series])
-        if len(values := values[~np.isnan(values)]):
-            # Brought near 1 first: the square of a very large or small number is out of range.
-            size = max(values.max(), -values.min()) or 1.0
-            values /= size
-            deviation = values.std()
-            found[:, index] = values.mean() * size, deviation * size * (deviation > _ROUNDING)
-    return found
-
-
-def statistics(series: Sequence[Series], columns: Columns) -> list[np.ndarray]:
-    """Each column's mean and deviation, and its least deviation in a series where it varies."""
-    places = columns.places(columns.targets + columns.past_inputs + columns.future_inputs)
-    found = np.zeros((3, len(columns.names)))
-    found[:2, places] = moments(series, places)
-    if (is_empty := np.isnan(found[0])).any():
-        name = columns.names[is_empty.argmax()]
-        raise InputError(f"The column {name!r} has no values. Leave it out.")
-    own = np.array([moments([part], places)[1] for part in series])
-    found[2, places] = np.where(own > 0, own, found[1, places]).min(0)
-    return list(found)
-
-
 def _as_table(data: Any, what: str) -> np.ndarray:
     values = as_numbers(data, what)
     if values.ndim > 2:
@@ -245,24 +253,48 @@ def _as_frame(data: Any, what: str) -> Any:
     return frame
 
 
-def _time_column(frame: Any, given: Any) -> str | None:
-    """The column that was named, or else the only column of dates where the index has none."""
-    if given is not None:
-        labels = [*map(str, frame.columns), str(frame.index.name)]
-        if str(given) not in labels:
+def _time_column(frame: Any, given: Any, has_role: set[str], what: str) -> str | None:
+    if given is None:
+        return find_time_column(frame, has_role, what)
+    labels = [*map(str, frame.columns), str(frame.index.name)]
+    if str(given) not in labels:
+        raise InputError(f"`time_column` names no column: {given!r}.{did_you_mean(given, labels)}")
+    return str(given)
+
+
+def _check_are_measured(frames: list[Any], names: list[Any]) -> None:
+    """A column is a target by default only if it does not look like an id or a date."""
+    for name in names:
+        parts = [
+            x.iloc[:, list(map(str, x.columns)).index(name)]
+            for x in frames
+            if name in map(str, x.columns)
+        ]
+        if parts[0].dtype.kind not in "iuf":
+            continue
+        is_whole = all(x.dtype.kind in "iu" for x in parts)
+        is_key = (
+            is_whole and all(x.nunique() == 1 for x in parts) and len({x.max() for x in parts}) > 1
+        )
+        if (
+            is_key
+            or _ID_NAME.fullmatch(name)
+            or (parts[0].nunique() > 1 and spells_dates(parts[0]))
+        ):
             raise InputError(
-                f"`time_column` names no column: {given!r}.{did_you_mean(given, labels)}"
+                f"The column {name!r} looks like an id or a date. Name the columns to forecast in "
+                "`targets`, and pass it as `time_column` if it holds the times."
             )
-        return str(given)
-    dates = [str(label) for label, column in frame.items() if holds_dates(column)]
-    return dates[0] if len(dates) == 1 and not holds_dates(frame.index) else None
+
+
+def _listed(given: Any) -> list[Any]:
+    return [] if given is None else [given] if np.ndim(given) == 0 else list(given)
 
 
 def chosen(argument: str, given: Any, available: list[Name]) -> tuple[Name, ...]:
     """The columns that an argument names: none, one or a list."""
-    names = [] if given is None else [given] if np.ndim(given) == 0 else list(given)
     is_named = any(isinstance(name, str) for name in available)
-    names = [str(name) if is_named else plain(name) for name in names]
+    names = [str(name) if is_named else plain(name) for name in _listed(given)]
     for name in names:
         if name not in available:
             raise InputError(

@@ -1,24 +1,32 @@
-"""Places the rows of a data frame on an even grid of time, and continues that grid."""
+"""Places the rows of a data frame on the grid of their calendar, and continues that grid."""
 
 import dataclasses
-from typing import Any
+import math
+from collections.abc import Iterator
+from typing import Any, Self
 
 import numpy as np
 
-from ss_keras.data import dates
 from ss_keras.errors import InputError
 
-# How far off the grid a time that is a float may lie, as a share of one step.
+# How far off the grid a clock or a float may lie, as a share of one step.
 _TOLERANCE = 0.01
-_RESAMPLE = "Bring it to one rate first, as with frame.resample(...).mean()."
-# The units that count months, with the pandas offset of a row's day. "months" keep their day.
-_MONTHS = {
-    "month ends": "MonthEnd",
-    "months": None,
-    "business month ends": "BMonthEnd",
-    "business month starts": "BMonthBegin",
+# What each of a calendar's slots must gain in log-likelihood, against gaps that fall by chance.
+_SLOT_COST = 2.5
+_REMEDY = (
+    "Bring it to one rate, as with frame.resample(...).mean(). To count its rows as consecutive "
+    "whatever their times, drop the times."
+)
+_ELAPSED, _NUMBERS, _WEEK, _MONTH = "nanoseconds", "numbers", "W-MON", "MS"
+_DAY = np.timedelta64(1, "D")
+_UNITS_OF_FORMAT_1 = {
+    "days": "D",
+    "weekdays": "B",
+    "months": _MONTH,
+    "month ends": "ME",
+    "business month starts": "BMS",
+    "business month ends": "BME",
 }
-_OFFSETS = {**_MONTHS, "weekdays": "BDay", "days": "Day"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,162 +34,242 @@ class Interval:
     """The time from one row to the next.
 
     Attributes:
-        unit: One of `_OFFSETS` (by the local clock), `"nanoseconds"`, `"periods"` or `"numbers"`.
-        count: How many of them.
+        unit: `"numbers"`, `"nanoseconds"` that have elapsed, a dtype such as `"period[M]"`, or a
+            pandas frequency of days or longer, which follows the local clock.
+        count: How many of them, or of their slots, make a step.
+        slots: The seconds from the start of a week or a month to each of its rows. With none, a
+            unit has one row, at the time that a series usually has it.
+        holidays: The days that have no row.
     """
 
     unit: str
-    count: float
+    count: float = 1
+    slots: tuple[float, ...] = ()
+    holidays: tuple[str, ...] = ()
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        unit = _UNITS_OF_FORMAT_1.get(config["unit"], config["unit"])
+        return cls(
+            unit, config["count"], *(tuple(config.get(x, ())) for x in ("slots", "holidays"))
+        )
+
+    def get_config(self) -> dict[str, Any]:
+        fields = dataclasses.asdict(self).items()
+        return {k: list(v) if isinstance(v, tuple) else v for k, v in fields if v != ()}
 
     @classmethod
     def of(cls, all_times: list[Any]) -> "Interval":
-        """The commonest step between the rows of these pandas indexes."""
-        unit = next((u for u in _units(all_times[0]) if all(_suits(x, u) for x in all_times)), "")
-        if not unit:
+        """The commonest step between the rows, on the calendar that best explains their gaps."""
+        costs: dict[Interval, float] = {}
+        for calendar in _calendars(all_times):
+            if calendar.ticks(all_times[0]) is None:
+                continue
+            ticks = [x for x in map(calendar.ticks, all_times) if x is not None]
+            if len(ticks) < len(all_times):
+                continue
+            steps = np.concatenate([np.diff(x) for x in ticks])
+            if not calendar.slots:
+                calendar = dataclasses.replace(calendar, count=_commonest(steps, calendar.unit))
+            elif np.median(steps) > 1:
+                continue
+            whole, is_off = calendar.in_steps(steps)
+            rows, gaps = len(steps), (whole - 1).clip(0).sum()
+            if not (gaps or is_off.any() or _choices(calendar)):
+                return calendar
+            # The logarithm of the number of ways in which the gaps could have fallen.
+            cost = math.lgamma(rows + gaps + 1) - math.lgamma(rows + 1) - math.lgamma(gaps + 1)
+            cost += _SLOT_COST * _choices(calendar)
+            costs.setdefault(calendar, math.inf if is_off.any() else cost)
+        if not costs:
             raise InputError("The series have different kinds of time. Give them all one kind.")
-        steps = np.concatenate([np.diff(_ticks(times, unit)) for times in all_times])
-        near = steps[abs(steps / np.quantile(steps, 0.25, method="lower") - 1) < _TOLERANCE]
-        if steps.dtype.kind == "f":
-            return cls(unit, float(near.mean()))
-        if unit == "nanoseconds" and np.ptp(near):  # A clock that jitters has no commonest step.
-            return cls(unit, int(np.median(near)))
-        sizes, counts = np.unique(steps, return_counts=True)
-        return cls(unit, int(sizes[counts.argmax()]))
+        return min(costs, key=costs.__getitem__)
 
     def places(self, times: Any, what: str) -> np.ndarray:
         """How many steps after the first each time is."""
-        if self.unit not in _units(times) or not _fits(times, self.unit):
-            raise InputError(f"The times of {what} do not come in steps of {self}. {_RESAMPLE}")
-        steps = np.diff(_ticks(times, self.unit)) / self.count
-        whole = np.rint(steps)
-        is_off = (whole < 1) | (abs(steps - whole) > _TOLERANCE)
-        if is_off.any() or (len(steps) > 1 and whole.min() > 1):
+        refusal = f"The times of {what} do not come in steps of {self}"
+        if (ticks := self.ticks(times)) is None:
+            raise InputError(f"{refusal}. {_REMEDY}")
+        whole, is_off = self.in_steps(np.diff(ticks))
+        if is_off.any() or (len(whole) > 1 and whole.min() > 1):
             row = int(is_off.argmax())
-            raise InputError(
-                f"The times of {what} do not come in steps of {self}: {times[row]} is followed "
-                f"by {times[row + 1]}. {_RESAMPLE}"
-            )
+            raise InputError(f"{refusal}: {times[row]} is followed by {times[row + 1]}. {_REMEDY}")
         return np.concatenate([[0], np.cumsum(whole)]).astype(np.int64)
 
     def after(self, times: Any, length: int) -> Any:
         """The `length` times that follow the last of `times`, as a pandas index."""
         import pandas as pd
 
-        last, counts = times[-1], [self.count * n for n in range(1, length + 1)]
-        if self.unit == "numbers":
-            later = pd.Index([last + count for count in counts])
-        elif self.unit == "periods":
-            later = pd.PeriodIndex.from_ordinals(np.add(last.ordinal, counts), freq=times.freq)
-        elif self.unit == "nanoseconds":
+        last, counts = times[-1], self.count * np.arange(1, length + 1)
+        if self.unit == _NUMBERS:
+            later = pd.Index(last + counts)
+        elif self.unit.startswith("period"):
+            later = pd.PeriodIndex.from_ordinals(last.ordinal + counts, freq=times.freq)
+        elif self.unit == _ELAPSED:
             later = (last + pd.to_timedelta(counts)).as_unit(times.unit)
         else:
-            local, offset = last.tz_localize(None), _offset(self.unit)
-            later = pd.DatetimeIndex(
-                [local + (offset(n) if offset else pd.DateOffset(months=n)) for n in counts]
-            ).tz_localize(times.tz, ambiguous=np.ones(length, bool), nonexistent="shift_forward")
+            grid = self._grid(times, int(counts[-1]))
+            later = grid[grid.searchsorted(_local(times[-1:])[0]) + counts]
+            is_periods = isinstance(times, pd.PeriodIndex)
+            later = later.to_period(times.freq) if is_periods else _zoned(later, times)
         return later.rename(times.name)
 
     def rows_at(self, wanted: Any, times: Any) -> np.ndarray:
         """The row of `times` for each that is `wanted`, or -1."""
-        if self.unit == "nanoseconds":
+        if self.unit == _ELAPSED:
             near: Any = np.timedelta64(int(self.count * _TOLERANCE), "ns")
         elif wanted.dtype.kind == "f":
             near = self.count * _TOLERANCE
         else:
-            return times.get_indexer(wanted)
+            rows = times.get_indexer(wanted)
+            if (rows < 0).any() and wanted.dtype.kind == times.dtype.kind == "M":
+                # Two files may end on either side of a change of the clocks.
+                return _local(times).get_indexer(_local(wanted))
+            return rows
         try:
             return times.get_indexer(wanted, method="nearest", tolerance=near)
         except TypeError:  # They are times of another kind.
             return np.full(len(wanted), -1)
 
     def __str__(self) -> str:
-        if self.unit == "nanoseconds":
+        if self.unit == _ELAPSED:
             return f"{self.count / 1e9:g} s"
-        unit = "" if self.unit == "numbers" else f" {self.unit[: -1 if self.count == 1 else None]}"
-        return f"{self.count:g}{unit}"
+        if self.slots:
+            return f"{len(self.slots)} fixed times a {'week' if self.unit == _WEEK else 'month'}"
+        return f"{self.count:g}" if self.unit == _NUMBERS else f"{self.count:g} {self.unit!r}"
+
+    @property
+    def is_calendar(self) -> bool:
+        """Whether it follows the local clock."""
+        return not self.unit.startswith((_NUMBERS, _ELAPSED, "period"))
+
+    def in_steps(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Differences of ticks in whole steps, and which of them are off the grid."""
+        whole = np.rint(steps / self.count)
+        return whole, (whole < 1) | (abs(steps / self.count - whole) > _TOLERANCE)
+
+    def ticks(self, times: Any) -> np.ndarray | None:
+        """The times counted in units or slots, or None if they are not on this calendar."""
+        is_periods = str(times.dtype).startswith("period")
+        if self.unit == _NUMBERS:
+            return times.to_numpy() if times.dtype.kind in "if" else None
+        if self.unit == _ELAPSED:
+            return (times - times[0]).as_unit("ns").asi8 if times.dtype.kind in "Mm" else None
+        if not self.is_calendar:  # Format 1 stored "periods", and not their frequency.
+            return times.asi8 if is_periods and self.unit in ("periods", str(times.dtype)) else None
+        if times.dtype.kind != "M" and not is_periods:
+            return None
+        ticks = self._grid(times).get_indexer(_local(times))
+        return ticks if ticks[0] >= 0 and (np.diff(ticks) > 0).all() else None
+
+    def _grid(self, times: Any, more: int = 0) -> Any:
+        """The local times of this calendar, over `times` and at least `more` beyond them."""
+        import pandas as pd
+
+        local, offset = _local(times), pd.tseries.frequencies.to_offset(self.unit)
+        first, last = local[[0, -1]].normalize()
+        beyond = more // max(1, len(self.slots)) + len(self.holidays) * bool(more) + 1
+        starts = pd.date_range(offset.rollback(first), last + offset * beyond, freq=offset)
+        slots = pd.to_timedelta(self.slots, "s").round("us").to_numpy()
+        if not self.slots:
+            since = local - starts[starts.searchsorted(local, "right") - 1]
+            since = since if self.unit == _MONTH else since % _DAY
+            slots = since.to_series().mode().to_numpy()[-1:]
+        days, clock = starts.to_numpy()[:, None] + slots // _DAY * _DAY, slots % _DAY
+        if self.unit == _MONTH:  # The 30th of February is its last day.
+            days = np.minimum(days, (starts + pd.offsets.MonthEnd()).to_numpy()[:, None])
+        is_open = ~np.isin(days, np.array(self.holidays, "datetime64[D]"))
+        grid = pd.DatetimeIndex((days + clock)[is_open])
+        return (
+            _local(_zoned(grid, times) if times.dtype.kind == "M" else grid).unique().sort_values()
+        )
 
 
-def read_times(frame: Any, column: str | None, what: str, interval: Interval | None = None) -> Any:
-    """The checked times of a data frame, as a pandas index, or None if it has none.
-
-    They are in `column`, or else in an index of dates. An index of numbers only labels the rows.
-    `interval` is that of the model, if there is one yet.
-    """
+def _calendars(all_times: list[Any]) -> Iterator[Interval]:
+    """Those that the times might follow. Of two that do equally well, the first is taken."""
     import pandas as pd
 
-    labels = [str(label) for label in frame.columns]
-    is_named = column is not None and column in (*labels, str(frame.index.name))
-    times = pd.Index(frame.iloc[:, labels.index(column)] if column in labels else frame.index)
-    if not _units(times) and times.notna().any() and (is_named or dates.holds_dates(times)):
-        times = dates.from_text(times, what)
-    elif is_named and times.dtype.kind in "iu" and not (interval and interval.unit == "numbers"):
-        times = dates.from_numbers(times)
-    if not _units(times) or not (is_named or _units(times) != ["numbers"]):
-        if is_named:
-            raise InputError(f"The column {column!r} of {what} must hold dates or numbers.")
-        return None
-    if (is_bad := times.isna() | (times.dtype.kind == "f" and np.isinf(times))).any():
-        row = int(np.argmax(is_bad))
-        raise InputError(f"The time in row {row} of {what} is missing or infinite. Drop that row.")
-    if times.has_duplicates:
-        raise InputError(
-            f"The time {times[times.duplicated()][0]} is repeated in {what}. Keep one row for "
-            "each time, and pass several series as a list of data frames."
-        )
-    if not times.is_monotonic_increasing:
-        row = int(np.argmax(times[1:] < times[:-1]))
-        raise InputError(
-            f"The times of {what} are not sorted: {times[row]} is followed by {times[row + 1]}. "
-            "Sort its rows by time."
-        )
-    return times
+    times = all_times[0]
+    is_periods = isinstance(times, pd.PeriodIndex)
+    if is_periods or times.dtype.kind != "M":
+        unit = _ELAPSED if times.dtype.kind == "m" else _NUMBERS
+        yield Interval(str(times.dtype) if is_periods else unit)
+    if not (is_periods or times.dtype.kind == "M") or any(
+        x.dtype.kind != times.dtype.kind for x in all_times
+    ):
+        return
+    local = pd.DatetimeIndex(np.concatenate([_local(x) for x in all_times]))
+    clock = (local - local.normalize()).total_seconds().to_numpy()
+    closed = np.array(getattr(times.freq, "holidays", None) or [], "datetime64[D]")
+    holidays = tuple(map(str, closed[closed >= np.datetime64(local.min())]))
+    weekdays, hours = np.unique(local.day_of_week), np.unique(clock)
+    is_daily = not _local(times).normalize().has_duplicates
+    if not is_periods:
+        if is_daily:
+            yield from map(Interval, ("ME", _MONTH, "BME", "BMS"))
+            if list(weekdays) == [0, 1, 2, 3, 4]:
+                yield Interval("B", holidays=holidays)
+            yield Interval("D", holidays=holidays)
+        # Every few hours from local midnight follows the clock, even if it has not changed yet.
+        is_even = np.array_equal(hours, np.linspace(0, 86_400, len(hours), endpoint=False))
+        if times.tz and is_even and 1 < len(hours) < 24:
+            yield Interval(_WEEK, slots=_every(np.arange(7), hours))
+        yield Interval(_ELAPSED)
+    if is_daily and len(weekdays) == 1:
+        day = local[0].day_name()[:3].upper()
+        yield from map(Interval, (f"WOM-{min(4, (local[0].day + 6) // 7)}{day}", f"LWOM-{day}"))
+    if isinstance(times.freq, pd.offsets.FY5253 | pd.offsets.FY5253Quarter):
+        yield Interval(times.freq.rule_code)
+    if _recur(clock):
+        for days in (np.arange(7), weekdays):
+            yield Interval(_WEEK, slots=_every(days, hours), holidays=holidays)
+        is_cut_short = local.is_month_end & (local.day < 31)
+        in_month = ((local.day.to_numpy() - 1) * 86_400 + clock)[~is_cut_short]
+        for unit, slots in (
+            (_WEEK, local.day_of_week.to_numpy() * 86_400 + clock),
+            (_MONTH, in_month),
+        ):
+            if _recur(slots):
+                yield Interval(unit, slots=tuple(np.unique(slots).tolist()), holidays=holidays)
 
 
-def _units(times: Any) -> list[str]:
-    """What such times might count, from the coarsest."""
-    if str(times.dtype).startswith("period"):
-        return ["periods"]
-    return {
-        "M": [*_OFFSETS, "nanoseconds"],
-        "m": ["nanoseconds"],
-        **{kind: ["numbers"] for kind in "iuf"},
-    }.get(times.dtype.kind, [])
+def _every(weekdays: np.ndarray, hours: np.ndarray) -> tuple[float, ...]:
+    return tuple((weekdays[:, None] * 86_400 + hours).ravel().tolist())
 
 
-def _offset(unit: str) -> Any:
-    import pandas as pd
-
-    return (name := _OFFSETS[unit]) and getattr(pd.offsets, name)
-
-
-def _fits(times: Any, unit: str) -> bool:
-    """Whether the times are a whole number of `unit` apart."""
-    if unit not in _OFFSETS:
-        return True
-    local = times.tz_localize(None)
-    if (local - local.normalize()).nunique() > 1:
-        return False
-    if unit == "months":
-        return local.day.nunique() == 1
-    # An offset of 0 moves only the times that are not on it.
-    return unit == "days" or bool((local + _offset(unit)(0) == local).all())
+def _recur(slots: np.ndarray) -> bool:
+    """Whether they are a timetable, with no stray time and no more than a slot a minute."""
+    counts = np.unique(slots, return_counts=True)[1]
+    return 0 < len(counts) <= 7 * 1440 and counts.min() >= max(2, counts.max() / 4)
 
 
-def _suits(times: Any, unit: str) -> bool:
-    """Weekly rows avoid the weekend too, but are better counted in days."""
-    if unit not in _units(times) or not _fits(times, unit):
-        return False
-    return unit != "weekdays" or times.day_of_week.nunique() == 5
+def _choices(calendar: Interval) -> int:
+    """How much a timetable says that an even step does not: which days and hours it has."""
+    if len(set(np.diff(calendar.slots, append=np.add(calendar.slots[:1], 7 * 86_400)))) < 2:
+        return 0
+    days, hours = (len(set(x)) for x in np.divmod(calendar.slots, 86_400))
+    if calendar.unit == _MONTH:
+        return len(calendar.slots)
+    return max(0, hours - 1) + (0 < days < 7) + days * (len(calendar.slots) < days * hours)
 
 
-def _ticks(times: Any, unit: str) -> np.ndarray:
-    if unit == "numbers":
-        return times.to_numpy(np.float64 if times.dtype.kind == "f" else np.int64)
-    if unit == "periods":
-        return times.asi8
-    if unit == "nanoseconds":
-        return (times - times[0]).as_unit("ns").asi8
-    days = times.tz_localize(None).to_numpy().astype("datetime64[D]")
-    if unit == "weekdays":
-        return np.busday_count(days[0], days)
-    return days.astype("datetime64[M]" if unit in _MONTHS else days.dtype).astype(np.int64)
+def _commonest(steps: np.ndarray, unit: str) -> float:
+    near = steps[abs(steps / np.quantile(steps, 0.25, method="lower") - 1) < _TOLERANCE]
+    if steps.dtype.kind == "f":
+        return float(near.mean())
+    if unit == _ELAPSED and np.ptp(near):  # A clock that jitters has no commonest step.
+        return int(np.median(near))
+    sizes, counts = np.unique(steps, return_counts=True)
+    return int(sizes[counts.argmax()])
+
+
+def _local(times: Any) -> Any:
+    """What the clock on the wall showed at these dates, or at the start of these periods."""
+    return (times.tz_localize(None) if times.dtype.kind == "M" else times.to_timestamp()).as_unit(
+        "us"
+    )
+
+
+def _zoned(local: Any, like: Any) -> Any:
+    is_first = np.ones(len(local), bool)
+    return local.as_unit(like.unit).tz_localize(like.tz, is_first, nonexistent="shift_forward")

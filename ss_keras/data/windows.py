@@ -10,11 +10,13 @@ import numpy as np
 import tensorflow as tf
 
 from ss_keras.data.batching import in_passes, permute
-from ss_keras.data.series import Columns, Series, moments
+from ss_keras.data.moments import moments
+from ss_keras.data.series import Columns, Series
 from ss_keras.errors import InputError
 
 Inputs = dict[str, np.ndarray]
 _BLOCK = 4096
+_SAMPLED_WINDOWS, _SAMPLED_VALUES = 2048, 4_000_000
 
 
 def long_enough(data: Any, columns: Columns, context: int, horizon: int) -> list[Series]:
@@ -43,7 +45,9 @@ class Windows:
         self._values = np.concatenate([part.values for part in series])
         self._lengths = [len(part.values) for part in series]
         self._offsets = offsets = np.cumsum([0, *self._lengths])
-        self._moments = np.array([moments([part], self._targets) for part in series])
+        self._moments = np.array(
+            [moments(part.values[:, i] for i in self._targets) for part in series]
+        )
         runs = [self._runs(part.values) for part in series]
         self._firsts = np.concatenate([offsets[i] + x[:, 0] * stride for i, x in enumerate(runs)])
         self._before = np.cumsum(np.concatenate([[0], *(x[:, 1] - x[:, 0] for x in runs)]))
@@ -73,6 +77,17 @@ class Windows:
         checksum = zlib.crc32(np.array(self._lengths, np.int64).tobytes())
         checksum = zlib.crc32(np.ascontiguousarray(self._values).data, checksum)
         return f"{len(self):,} windows, checksum {checksum:08x}"
+
+    def series(self) -> list[np.ndarray]:
+        """The values of each series, `[time, columns]`."""
+        return np.split(self._values, self._offsets[1:-1])
+
+    def sample(self) -> tuple[np.ndarray, np.ndarray]:
+        """The targets' contexts and horizons in some windows, which are the same each time."""
+        fitting = _SAMPLED_VALUES // (len(self._steps) * self._values.shape[1])
+        count = min(len(self), _SAMPLED_WINDOWS, max(64, fitting))
+        x, y = self.cut(permute(np.arange(count), len(self), (0, 0)))
+        return x["history"][:, :, self._targets], y
 
     def cut(self, numbers: np.ndarray) -> tuple[Inputs, np.ndarray]:
         """The model's inputs for these windows, and their true futures."""

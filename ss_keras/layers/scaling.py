@@ -1,17 +1,28 @@
-"""Takes series from their own units to the network's, and forecasts back."""
+"""Takes series from their own units to the network's, and forecasts back.
 
+All of it is in float64, in which 1,000,000,000.1 and 1,000,000,000.2 still differ.
+"""
+
+import math
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from ss_keras.ops.weights import read
 
 WINDOW_SCALINGS = ("standardize", "center", "none")
-# A flat context would otherwise be magnified without end. In deviations of the calmest series.
-_LEAST_SPREAD = 0.1
 # Limits that keep every sum and product finite, whatever a request holds.
 _LARGEST_VALUE, _LARGEST_TO_SQUARE, _LARGEST_INPUT = 1e300, 1e100, 1e4
+# A context's bulk is all but this share at each end. An outlier lies `_FENCE` widths beyond it,
+# or more in a context under `_SHORT` steps, whose bulk is narrow by chance.
+_TAIL, _FENCE, _SHORT = 0.05, 3.0, 24
+_NEW_LEVEL = 3  # A context that ends in so many outliers has changed its level.
+_JUMP = 20  # Spreads from its context, beyond which a horizon needs a unit of another size.
+_LOSS_UNIT_RATIO = 3  # The unit of a window's loss is within this factor of the window's own.
+_LARGEST_ERROR = 10  # In units of the loss. A larger error counts for less, the larger it is.
+_LARGEST_FED = 30  # In a window's units. A true value beyond it is not fed.
 
 
 class Frame(NamedTuple):
@@ -25,77 +36,244 @@ class Frame(NamedTuple):
     def scale(self, values: tf.Tensor) -> tf.Tensor:
         """NaN stays NaN, and marks a gap."""
         scaled = _bounded(tf.math.divide_no_nan(values - self.center, self.unit), _LARGEST_INPUT)
-        return tf.where(tf.math.is_finite(values), scaled, tf.constant(float("nan"), tf.float64))
+        return _gap_unless(tf.math.is_finite(values), scaled)
 
     def unscale(self, scaled: tf.Tensor) -> tf.Tensor:
         return self.center + self.unit * tf.cast(scaled, tf.float64)
 
 
-class Scaling(keras.layers.Layer):
-    """The mean and the standard deviation of each column in the training series.
+class _Seen(NamedTuple):
+    """What the training windows showed of each column. Each field is `[columns]`."""
 
-    It works in float64, in which 1,000,000,000.1 and 1,000,000,000.2 still differ. A column that
-    was constant has a deviation of 0: it is read as 0, and forecast as its context's mean.
-    """
+    is_adapted: Any  # 0 for weights of format 1, which keep that format's scaling
+    lowest: Any  # of an input's values or a target's levels, standardised
+    highest: Any
+    least_spread: Any  # of a context, in deviations
+    most_spread: Any
+    fence: Any  # how far from its bulk a usual context reaches, where it has spikes as a rule
+    calm_level: Any  # the usual mean of the calm contexts that a jump often follows
+    calm_range: Any  # how far from it their means lie
+    calm_spread: Any  # the most that they have
+    calm_unit: Any  # their unit, since their own spread could not express the jump
+
+
+class Scaling(keras.layers.Layer):
+    """Scales a window's targets by its own context, and its inputs by the training series."""
 
     def __init__(self, num_columns: int, **kwargs: Any) -> None:
         super().__init__(dtype="float64", **kwargs)
         self.mean = self.add_weight((num_columns,), "zeros", trainable=False, name="mean")
         self.deviation = self.add_weight((num_columns,), "ones", trainable=False, name="deviation")
-        self.least_deviation = self.add_weight(
+        self.least_deviation = self.add_weight(  # Only format 1 reads it.
             (num_columns,), "ones", trainable=False, name="least_deviation"
         )
+        shape = (len(_Seen._fields), num_columns)
+        self._seen = self.add_weight(shape, "zeros", trainable=False, name="seen")
         self.built = True
 
-    def _moments(self, places: list[int]) -> list[tf.Tensor]:
-        return [tf.gather(read(x.value), places) for x in (self.mean, self.deviation)]
+    def load_own_variables(self, store: Any) -> None:
+        super().load_own_variables({"3": np.zeros(self._seen.shape), **store})
 
-    def standardize(self, values: tf.Tensor, places: list[int], own: Any = None) -> tf.Tensor:
-        """`[batch, time, columns]` at these places, for a loss. A constant column keeps its units.
+    def adapt(
+        self, statistics: np.ndarray, x: np.ndarray, y: np.ndarray, targets: list[int], size: int
+    ) -> None:
+        """Takes its weights from the training series.
 
-        `own` is another mean and deviation for each row, `[batch, 2, columns]`.
+        Args:
+            statistics: Each column's mean, deviation, least and greatest value.
+            x: The targets' contexts in a sample of the windows.
+            y: Their horizons.
+            targets: Where the targets stand among the columns.
+            size: How many windows there are in all.
         """
-        mean, deviation = self._moments(places)
+        mean, deviation, *extremes = statistics
+        seen = _Seen(*np.zeros(self._seen.shape))
+        seen.is_adapted[:] = 1
+        seen.lowest[:], seen.highest[:] = _ratio(extremes - mean, deviation)
+        seen.fence[targets] = 2 * _quantile(np.max(_reach(tf.constant(x)), 1), 0.5)
+        level, spread = map(np.array, _moments(_without_outliers(x, seen.fence[targets])))
+        distance = abs(y - level)
+        moved = np.where(spread > 0, _quantile(distance, 0.5, 1)[:, None], 0)
+        moved = np.where(spread == 0, _quantile(distance, 1, 1)[:, None], moved)
+        is_jump = moved > _JUMP * spread
+        # One change of level is in the horizon of `horizon` windows, and sets no rule.
+        is_jump &= is_jump.mean(0) > max(0.01, (2 * y.shape[1] + _NEW_LEVEL) / size)
+        calm = np.where(is_jump, level, np.nan)
+        for field, values, share in (
+            (seen.lowest, _ratio(level - mean[targets], deviation[targets]), 0),
+            (seen.highest, _ratio(level - mean[targets], deviation[targets]), 1),
+            (seen.least_spread, _ratio(spread, deviation[targets]), 0),
+            (seen.most_spread, _ratio(spread, deviation[targets]), 1),
+            (seen.calm_level, calm, 0.5),
+            (seen.calm_range, 4 * abs(calm - _quantile(calm, 0.5)), 0.6),
+            (seen.calm_spread, np.where(is_jump, 2 * spread, np.nan), 0.9),
+            (seen.calm_unit, np.where(is_jump, moved / 4, np.nan), 0.5),
+        ):
+            field[targets] = _quantile(values[:, 0], share)
+        self.set_weights([mean, deviation, deviation, np.stack(seen)])
+
+    def _read(self, places: list[int]) -> tuple[tf.Tensor, tf.Tensor, _Seen]:
+        weights = (self.mean, self.deviation, self._seen)
+        mean, deviation, seen = (tf.gather(read(x.value), places, axis=-1) for x in weights)
+        return mean, deviation, _Seen(*tf.unstack(seen))
+
+    def standardize(self, values: tf.Tensor, places: list[int]) -> tf.Tensor:
+        """`[batch, time, columns]` at these places. A constant column keeps its units."""
+        mean, deviation, _ = self._read(places)
+        return (values - mean) / _positive(deviation)
+
+    def for_training(
+        self, truth: tf.Tensor, forecast: tf.Tensor, places: list[int], frame: Frame, own: Any
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Both standardised for a training loss, in which no window or value drowns the others.
+
+        `own` is None, or the mean and the deviation of each row's series, `[batch, 2, columns]`.
+        """
+        mean, deviation, seen = self._read(places)
         if own is not None:
             varies = own[:, 1:] > 0
-            mean, deviation = (
-                tf.where(varies, own[:, :1], mean),
-                tf.where(varies, own[:, 1:], deviation),
-            )
-        return (values - mean) / tf.where(deviation > 0, deviation, tf.ones_like(deviation))
+            mean = tf.where(varies, own[:, :1], mean)
+            deviation = tf.where(varies, own[:, 1:], deviation)
+        near = tf.minimum(deviation, frame.unit * _LOSS_UNIT_RATIO)
+        near = tf.maximum(near, frame.unit / _LOSS_UNIT_RATIO)
+        unit = _positive(tf.where((seen.is_adapted > 0) & (near > 0), near, deviation))
+        truth, forecast = (truth - mean) / unit, (forecast - mean) / unit
+        error = truth - forecast
+        nearer = tf.stop_gradient(forecast + _LARGEST_ERROR**2 / error)
+        is_far = (seen.is_adapted > 0) & (abs(error) > _LARGEST_ERROR)
+        return tf.where(is_far, nearer, truth), forecast
 
     def features(self, values: tf.Tensor, places: list[int]) -> tf.Tensor:
-        """Inputs `[..., columns]` as `[..., 2 * columns]`: each value, and if it is missing."""
-        mean, deviation = self._moments(places)
+        """Inputs `[batch, time, columns]` as twice the columns: each value, and if it is missing.
+
+        They are kept near the range that training has seen. A spike far beyond that range is read
+        as the mean of its window.
+        """
+        mean, deviation, seen = self._read(places)
         is_known = tf.math.is_finite(values)
         scaled = tf.math.divide_no_nan(tf.where(is_known, values, mean) - mean, deviation)
-        return tf.concat([_bounded(scaled, _LARGEST_INPUT), tf.cast(~is_known, tf.float64)], -1)
+        scaled, width = _bounded(scaled, _LARGEST_INPUT), seen.highest - seen.lowest
+        is_far = tf.maximum(scaled - seen.highest, seen.lowest - scaled) > _FENCE * width
+        is_spike = is_far & (
+            _count(is_far) < tf.minimum(_count(is_known) / 2, _most_spikes(values))
+        )
+        near = tf.where(is_spike, _average(scaled, is_known & ~is_far), scaled)
+        near = tf.clip_by_value(near, seen.lowest - width / 2, seen.highest + width / 2)
+        scaled = tf.where(seen.is_adapted > 0, near, scaled)
+        return tf.concat([scaled, tf.cast(~is_known, tf.float64)], -1)
 
-    def frame(self, context: tf.Tensor, places: list[int], window_scaling: str) -> Frame:
-        """From the targets' context alone, `[batch, context, targets]`."""
-        mean, deviation = self._moments(places)
-        is_known = tf.math.is_finite(context)
-        count = tf.reduce_sum(tf.cast(is_known, tf.float64), 1, keepdims=True)
+    def frame(
+        self, context: tf.Tensor, places: list[int], window_scaling: str
+    ) -> tuple[Frame, tf.Tensor]:
+        """From the targets' context alone, `[batch, context, targets]`.
 
-        def average(x: tf.Tensor) -> tf.Tensor:
-            shares = tf.math.divide_no_nan(tf.where(is_known, x, tf.zeros_like(x)), count)
-            return tf.reduce_sum(shares, 1, keepdims=True)
+        Returns:
+            The frame, and the context with gaps in place of its outliers.
+        """
+        mean, deviation, seen = self._read(places)
+        is_adapted = seen.is_adapted > 0
+        context = _gap_unless(tf.math.is_finite(context), _bounded(context, _LARGEST_VALUE))
+        context = tf.where(is_adapted, _without_outliers(context, seen.fence), context)
+        own_mean, own_spread = _moments(context)
+        is_empty = tf.math.is_nan(own_mean)
+        own_mean = tf.where(is_empty, mean, own_mean)
+        own_spread = tf.where(is_empty, tf.zeros_like(own_spread), own_spread)
 
         def in_deviations(x: tf.Tensor) -> tf.Tensor:
             return _bounded(tf.math.divide_no_nan(x, deviation), _LARGEST_TO_SQUARE)
 
-        context = _bounded(context, _LARGEST_VALUE)
-        own_mean = mean + average(context - mean)
-        least = _LEAST_SPREAD * in_deviations(tf.gather(read(self.least_deviation.value), places))
-        spread = tf.sqrt(average(in_deviations(context - own_mean) ** 2) + least**2)
-        ones = tf.ones_like(spread)
-        return Frame(
+        level, spread = in_deviations(own_mean - mean), in_deviations(own_spread)
+        least = 0.1 * in_deviations(tf.gather(read(self.least_deviation.value), places))
+        floored = tf.sqrt(spread**2 + least**2)  # The spread of format 1.
+        is_calm = abs(own_mean - seen.calm_level) <= seen.calm_range + own_spread
+        is_calm &= own_spread <= seen.calm_spread
+        unit = tf.where(is_calm, tf.maximum(own_spread, seen.calm_unit), own_spread)
+        unit = tf.where(is_adapted, tf.where(is_empty, deviation, unit), deviation * floored)
+        # The network has learned nothing of a level or a spread that training did not have.
+        level = tf.where(is_adapted, tf.clip_by_value(level, seen.lowest, seen.highest), level)
+        spread = tf.clip_by_value(spread, seen.least_spread, seen.most_spread)
+        spread, ones = tf.where(is_adapted, spread, floored), tf.ones_like(spread)
+        frame = Frame(
             center=mean * ones if window_scaling == "none" else own_mean,
-            unit=deviation * (spread if window_scaling == "standardize" else ones),
-            # Squashed, so that a trend cannot take them far beyond what training has seen.
-            level=2 * tf.tanh(in_deviations(own_mean - mean) / 2),
+            unit=unit if window_scaling == "standardize" else deviation * ones,
+            level=2 * tf.tanh(level / 2),
             spread=2 * tf.tanh(tf.math.log(spread) / 2),
         )
+        return frame, context
+
+    def fed(self, truth: tf.Tensor, places: list[int]) -> tf.Tensor:
+        """The scaled true future, with gaps in place of its outliers."""
+        return _gap_unless(
+            (self._read(places)[2].is_adapted == 0) | (abs(truth) < _LARGEST_FED), truth
+        )
+
+
+def _most_spikes(values: tf.Tensor) -> float:
+    return max(_NEW_LEVEL, _TAIL * values.shape[1])
+
+
+def _reach(context: tf.Tensor) -> tf.Tensor:
+    """How far each value is from its context's bulk, in widths of the bulk. 0 if it has none."""
+    is_known = tf.math.is_finite(context)
+    count, depth = _count(is_known), math.ceil(_TAIL * context.shape[1])
+    depth = min(depth, context.shape[1] - 1)
+    rank = tf.minimum(tf.math.ceil(_TAIL * count), tf.math.floor((count - 1) / 4))
+    is_inner = tf.range(depth + 1, dtype=tf.float64)[:, None] <= rank
+
+    def edge(x: tf.Tensor) -> tf.Tensor:
+        x = tf.where(is_known, x, tf.constant(-_LARGEST_VALUE, tf.float64))
+        top = tf.transpose(tf.math.top_k(tf.transpose(x, [0, 2, 1]), depth + 1).values, [0, 2, 1])
+        return tf.reduce_min(tf.where(is_inner, top, top[:, :1]), 1, keepdims=True)
+
+    low, high = -edge(-context), edge(context)
+    beyond = tf.math.divide_no_nan(tf.maximum(context - high, low - context), high - low)
+    return tf.where(is_known, beyond * tf.minimum(count / _SHORT, 1), tf.zeros_like(beyond))
+
+
+def _without_outliers(context: Any, fence: Any) -> tf.Tensor:
+    is_outlier = _reach(context) > tf.maximum(fence, _FENCE)
+    has_moved = tf.reduce_all(is_outlier[:, -_NEW_LEVEL:], 1, keepdims=True)
+    return _gap_unless(has_moved | ~is_outlier, context)
+
+
+def _moments(context: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The mean and the deviation over time, or NaN. A constant has exactly itself and 0."""
+    is_known = tf.math.is_finite(context)
+    known = tf.where(is_known, context, tf.constant(-_LARGEST_VALUE, tf.float64))
+    greatest = tf.reduce_max(known, 1, keepdims=True)
+    mean = greatest + _average(context - greatest, is_known)
+    # Brought near 1 first: the square of a very large or small number is out of range.
+    size = _average(abs(context - mean), is_known)
+    spread = size * tf.sqrt(_average(tf.math.divide_no_nan(context - mean, size) ** 2, is_known))
+    return _gap_unless(_count(is_known) > 0, mean), _gap_unless(_count(is_known) > 0, spread)
+
+
+def _count(is_counted: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(tf.cast(is_counted, tf.float64), 1, keepdims=True)
+
+
+def _average(x: tf.Tensor, is_counted: tf.Tensor) -> tf.Tensor:
+    shares = tf.math.divide_no_nan(tf.where(is_counted, x, tf.zeros_like(x)), _count(is_counted))
+    return tf.reduce_sum(shares, 1, keepdims=True)
+
+
+def _quantile(x: np.ndarray, share: float, axis: int = 0) -> np.ndarray:
+    """Of the values that are not NaN, or 0 if there are none."""
+    last = np.maximum(np.sum(~np.isnan(x), axis, keepdims=True) - 1, 0)
+    found = np.take_along_axis(np.sort(x, axis), np.rint(share * last).astype(int), axis)
+    return np.nan_to_num(found.squeeze(axis))
+
+
+def _ratio(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    return x / np.where(y > 0, y, np.inf)
+
+
+def _positive(x: tf.Tensor) -> tf.Tensor:
+    return tf.where(x > 0, x, tf.ones_like(x))
+
+
+def _gap_unless(is_kept: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    return tf.where(is_kept, x, tf.constant(float("nan"), tf.float64))
 
 
 def _bounded(x: tf.Tensor, limit: float) -> tf.Tensor:

@@ -84,15 +84,21 @@ class ForecastNetwork(keras.layers.Layer):
             weight.assign(draw(weight.shape))
         self.built = True
 
+    @property
+    def input_shapes(self) -> dict[str, tuple[int, int]]:
+        """The steps and the columns of each input."""
+        shapes = {"history": (self.options.context, len(self.columns.names))}
+        if self.columns.future_inputs:
+            shapes["future_inputs"] = (self.options.horizon, len(self.columns.future_inputs))
+        return shapes
+
     def read_inputs(self, inputs: Any, sampling_flags: Any = None) -> dict[str, tf.Tensor]:
         """What `unroll` takes. The truth is dropped, unless training brings its flags layer."""
-        inputs, columns = inputs if isinstance(inputs, dict) else {"history": inputs}, self.columns
-        shapes = {"history": (self.options.context, len(columns.names))}
-        if columns.future_inputs:
-            shapes["future_inputs"] = (self.options.horizon, len(columns.future_inputs))
-        x = {name: _shaped(name, inputs.get(name), shape) for name, shape in shapes.items()}
+        inputs = inputs if isinstance(inputs, dict) else {"history": inputs}
+        x = {k: _shaped(k, inputs.get(k), shape) for k, shape in self.input_shapes.items()}
         if sampling_flags is not None:
-            x["truth"] = self.read_targets(inputs["truth"])
+            unknown = self._unknown(tf.gather(x["history"], self._targets, axis=2))
+            x["truth"] = self.read_targets(inputs.get("truth", unknown))
             steps = tf.zeros([tf.shape(x["truth"])[0], self.options.decoder_steps, 1])
             x["flags"] = sampling_flags(steps, inputs.get("flags"), training=True)
         return x
@@ -100,10 +106,24 @@ class ForecastNetwork(keras.layers.Layer):
     def read_targets(self, y: Any) -> tf.Tensor:
         return _shaped("y", y, (self.options.horizon, len(self.columns.targets)))
 
-    def standardize(self, targets: Any, moments: tf.Tensor | None = None) -> tf.Tensor:
-        """`[batch, time, targets]` in the units of the loss."""
-        places = self.columns.places(self.columns.targets)
-        return self.scaling.standardize(targets, places, moments)
+    def standardize(self, targets: Any) -> tf.Tensor:
+        """`[batch, time, targets]` in the units of `val_loss`."""
+        return self.scaling.standardize(targets, self._targets)
+
+    def for_training(
+        self, x: dict[str, tf.Tensor], truth: tf.Tensor, forecast: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """The truth and the forecast for `x`, as a training loss compares them."""
+        frame, _ = self._frame(x)
+        return self.scaling.for_training(truth, forecast, self._targets, frame, x.get("moments"))
+
+    def _frame(self, x: dict[str, tf.Tensor]) -> tuple[Frame, tf.Tensor]:
+        context = tf.gather(x["history"], self._targets, axis=2)
+        return self.scaling.frame(context, self._targets, self.options.window_scaling)
+
+    @property
+    def _targets(self) -> list[int]:
+        return self.columns.places(self.columns.targets)
 
     def unroll(self, x: dict[str, tf.Tensor], key: tf.Tensor | None = None) -> tf.Tensor:
         """The forecast, float64 `[batch, horizon, targets]`.
@@ -114,12 +134,12 @@ class ForecastNetwork(keras.layers.Layer):
                 `[batch, decoder_steps]`. Without it, the decoder runs free.
             key: Fixes the dropout of a training step. With None there is none.
         """
-        options, targets = self.options, self.columns.places(self.columns.targets)
-        context = tf.gather(x["history"], targets, axis=2)
-        frame = self.scaling.frame(context, targets, options.window_scaling)
-        truth = x["truth"] if "truth" in x else self._unknown(context)
+        options, (frame, context) = self.options, self._frame(x)
+        truth = self._unknown(context)
+        if "truth" in x:
+            truth = self.scaling.fed(frame.scale(x["truth"]), self._targets)
         # Each step is fed the values before those that it predicts, so the last are never fed.
-        values = self._by_step(frame.scale(tf.concat([context, truth], 1)), float("nan"))[:-1]
+        values = self._by_step(tf.concat([frame.scale(context), truth], 1), float("nan"))[:-1]
         values = self._to_sequences(values)
         flags = tf.zeros_like(values[:, :, :1])
         if "truth" in x:
@@ -138,6 +158,12 @@ class ForecastNetwork(keras.layers.Layer):
         inputs, first = (values, self._known(x, frame), flags), self.cell.get_initial_state(rows)
         predictions = scan(step, first, inputs, fast_gradient=key is not None)
         return frame.unscale(self._from_sequences(predictions[options.context_steps - 1 :]))
+
+    def forecast(self, x: dict[str, tf.Tensor]) -> tf.Tensor:
+        """`unroll` for a caller. A target that has no value to be forecast from gets NaN."""
+        is_known = tf.math.is_finite(tf.gather(x["history"], self._targets, axis=2))
+        has_any = tf.reduce_any(is_known, [1, 2] if self.options.mix_channels else 1, keepdims=True)
+        return tf.where(has_any, self.unroll(x), tf.constant(float("nan"), tf.float64))
 
     def _known(self, x: dict[str, tf.Tensor], frame: Frame) -> tf.Tensor:
         """What each step is given beside the previous value: `[steps, sequences, known_dim]`."""

@@ -1,31 +1,36 @@
 """`Forecaster`: the model from the past of a series to its future."""
 
 import dataclasses
+import json
 import math
 import os
+import zipfile
 from typing import Any, Self
 
+import h5py
 import keras
 import numpy as np
 import tensorflow as tf
 
 from ss_keras.data import origin
 from ss_keras.data.histories import Histories
-from ss_keras.data.series import Columns, statistics
-from ss_keras.data.windows import Windows, long_enough
+from ss_keras.data.moments import statistics
+from ss_keras.data.series import Columns
+from ss_keras.data.windows import Windows
 from ss_keras.errors import MAX_WAIT, InputError, check_number, check_version, did_you_mean, plain
 from ss_keras.flags import SamplingFlags
 from ss_keras.models.forecast_network import ForecastNetwork, ForecastOptions
-from ss_keras.ops import distribute
+from ss_keras.ops import distribute, randomness, tensors
 from ss_keras.serving import saved_model
 from ss_keras.serving.forecast_signatures import ForecastSignatures
 from ss_keras.serving.inference import Inference
 from ss_keras.training import freezing
 from ss_keras.training.model import FeedbackModel
 from ss_keras.training.optimizer import RunAdam
-from ss_keras.training.value_objective import ValueObjective
+from ss_keras.training.value_objective import ValueObjective, in_float64
 
-FORMAT_VERSION = 1
+# Version 2 added a weight to `Scaling`, and named an interval's unit as pandas does.
+FORMAT_VERSION = 2
 _LAYER_ARGUMENTS = ("name", "dtype", "trainable")
 # The sequences in a default batch. A window has one for each target, unless they are mixed.
 _SHUFFLED_SEQUENCES, _ORDERED_SEQUENCES = 64, 512
@@ -98,7 +103,8 @@ class Forecaster(FeedbackModel):
             past_inputs: Columns that are known only up to now, such as the weather.
             future_inputs: Columns that are known ahead, such as the hour or a planned price.
             time_column: A data frame's column of times. By default its index or its one column of
-                dates, if it has either. A time that has no row is a gap.
+                dates. Any other column that may hold times is refused until it has a role. A time
+                that has no row is a gap.
             **options: `units` (48) and `cell_type` (`"gru"` or `"lstm"`).
                 `values_per_step` (1): how many steps of the series the cell takes at once.
                 `mix_channels` (False): lets each target's forecast depend on the other targets.
@@ -111,8 +117,13 @@ class Forecaster(FeedbackModel):
         """
         columns = Columns.choose(series, targets, past_inputs, future_inputs, time_column)
         model = cls(columns, context=context, horizon=horizon, **options)
-        found = long_enough(series, columns, model.options.context, model.options.horizon)
-        model.network.scaling.set_weights(statistics(found, columns))
+        windows = Windows(series, columns, model.options.context, model.options.horizon)
+        model.network.scaling.adapt(
+            statistics(windows.series(), columns),
+            *windows.sample(),
+            targets=columns.places(columns.targets),
+            size=len(windows),
+        )
         return model
 
     def make_dataset(
@@ -158,9 +169,12 @@ class Forecaster(FeedbackModel):
             optimizer: By default Adam, with a rate that warms up and then falls over the run.
             loss: By default the squared error. Your own, such as `"mae"`, gets standardised
                 float64 values `[batch, horizon * targets, 1]`, and gives a loss for each.
-            **kwargs: `metrics`, which get the data's units in that shape; `jit_compile`, which is
-                on unless it is False; `micro_batches`; and the rest of Keras's.
+            **kwargs: `metrics`, which get the data's units in that shape, in float64;
+                `jit_compile`, which is on unless it is False; `micro_batches`; and the rest of
+                Keras's.
         """
+        for name in kwargs.keys() & {"metrics", "weighted_metrics"}:
+            kwargs[name] = keras.tree.map_structure(in_float64, kwargs[name])
         super().compile(optimizer, loss, **kwargs)
 
     def make_objective(self, loss: Any) -> ValueObjective:
@@ -188,16 +202,17 @@ class Forecaster(FeedbackModel):
 
         It runs free, but for a training call whose `inputs` hold the true future as `"truth"`.
         """
-        is_fed = training and isinstance(inputs, dict) and "truth" in inputs
-        flags = self.sampling_flags if is_fed else None
-        return self.network.unroll(self.network.read_inputs(inputs, flags))
+        if not training:
+            return self.network.forecast(self.network.read_inputs(inputs))
+        key = randomness.fold(self.sampling_flags.step_key(), 1) if self.options.dropout else None
+        return self.network.unroll(self.network.read_inputs(inputs, self.sampling_flags), key)
 
     def forecast(self, history: Any, future_inputs: Any = None) -> Any:
         """The `horizon` steps after each history, running free.
 
         Args:
             history: A batch `[batch, time, columns]`, one series, or a list of series. The last
-                `context` steps are read, and NaN may stand for any of them.
+                `context` steps are read. NaN may stand for any of them, but not for all.
             future_inputs: If the model has any, their next `horizon` steps, in the same form:
                 `[batch, horizon, future_inputs]` for a batch. Of a data frame with times, the
                 rows that follow the history are picked.
@@ -217,20 +232,18 @@ class Forecaster(FeedbackModel):
         return asked.answer(self._run(parts))
 
     def _run(self, parts: Any) -> np.ndarray:
-        """The export's own graph, on today's weights. It is traced once."""
-        function = self.inference.traced("forecast", lambda _: self.make_signatures().function)
-        none = np.zeros((0, self.options.horizon, len(self.columns.targets)))
-        forecasts = distribute.outside_strategy(
-            lambda: np.concatenate(
-                [
-                    none,
-                    *(function(*self.network.read_inputs(x).values())["forecast"] for x in parts),
-                ]
-            )
-        )
-        if not np.isfinite(forecasts).all():
+        """The graph that an export has, on today's weights. It is traced once."""
+        if not tensors.all_finite(self.weights):
             raise InputError("Some of the model's weights are NaN or infinite. Train it again.")
-        return forecasts
+        shapes = self.network.input_shapes.items()
+        specs = {name: tf.TensorSpec([None, *shape], tf.float64) for name, shape in shapes}
+        function = self.inference.traced(
+            "forecast", lambda x: tf.function(x.network.forecast, [specs], autograph=False)
+        )
+        none = np.zeros((0, self.options.horizon, len(self.columns.targets)))
+        return distribute.outside_strategy(
+            lambda: np.concatenate([none, *(function(self.network.read_inputs(x)) for x in parts)])
+        )
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         """Free-running forecasts, in the data's units.
@@ -279,6 +292,43 @@ class Forecaster(FeedbackModel):
             max_wait: As in `Seq2Seq.export`.
         """
         saved_model.write(self.make_signatures(), filepath, format, verbose, max_wait)
+
+    def identity(self) -> dict[str, Any]:
+        identity = super().identity()
+        if stored := self.run and self.run.stored_identity.get("columns"):
+            # Format 1 wrote the interval otherwise, and the data's checksum covers what it does.
+            identity["columns"]["interval"] = stored["interval"]
+        return identity
+
+    def load_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
+        """Keras's `load_weights`. It refuses those of a model whose columns are in other places."""
+        stored = None
+        if zipfile.is_zipfile(filepath):
+            with zipfile.ZipFile(filepath) as archive:
+                stored = json.loads(archive.read("config.json"))["config"].get("columns")
+        elif h5py.is_hdf5(filepath):
+            with h5py.File(filepath) as file:
+                if "vars/columns" in file:
+                    stored = json.loads(file["vars/columns"][()].tobytes())
+        if stored:
+            self.columns.check_same_places(Columns.from_config(stored), str(filepath))
+        super().load_weights(filepath, *args, **kwargs)
+
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        roles = dataclasses.replace(self.columns, interval=None).get_config()
+        store["columns"] = np.frombuffer(json.dumps(roles).encode(), np.uint8)
+
+    def load_own_variables(self, store: Any) -> None:
+        super().load_own_variables({key: store[key] for key in store.keys() - {"columns"}})
+
+    def set_weights(self, weights: Any) -> None:
+        """Keras's `set_weights`. Those of format 1, which a checkpoint may hold, lack one."""
+        weights = list(weights)
+        if len(weights) == len(self.weights) - 1:
+            added = self.network.scaling.weights[-1]
+            weights.insert([x is added for x in self.weights].index(True), np.zeros(added.shape))
+        super().set_weights(weights)
 
     def get_config(self) -> dict[str, Any]:
         return {

@@ -19,19 +19,23 @@ class ForecastSignatures:
         network: In float32. A `ForecastNetwork`.
 
     Attributes:
-        function: `serving_default` for one caller, whose shapes are right.
+        function: `serving_default` for one caller, whose shapes are right. Like `history`, its
+            `future_inputs` has its columns in the order of the training series.
     """
 
     def __init__(self, network: Any) -> None:
         self._network, self.weights = network, network.weights
-        columns, options = network.columns, network.options
-        self._shapes = {"history": (options.context, len(columns.names))}
-        if columns.future_inputs:
-            self._shapes["future_inputs"] = (options.horizon, len(columns.future_inputs))
+        columns = network.columns
+        self._future = [name for name in columns.names if name in columns.future_inputs]
+        self._shapes = network.input_shapes
         specs = [tf.TensorSpec([None, *x], tf.float64, name) for name, x in self._shapes.items()]
 
         def forecast(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
-            return {"forecast": network.unroll(dict(zip(self._shapes, inputs, strict=True)))}
+            x = dict(zip(self._shapes, inputs, strict=True))
+            if columns.future_inputs:
+                places = [self._future.index(name) for name in columns.future_inputs]
+                x["future_inputs"] = tf.gather(x["future_inputs"], places, axis=2)
+            return {"forecast": network.unroll(x)}
 
         self.function = tf.function(forecast, specs, autograph=False)
 
@@ -63,5 +67,5 @@ class ForecastSignatures:
         return {
             "kind": "forecast",
             "model": dataclasses.asdict(self._network.options),
-            "columns": self._network.columns.get_config(),
+            "columns": {**self._network.columns.get_config(), "future_inputs": self._future},
         }

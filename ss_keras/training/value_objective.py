@@ -14,8 +14,8 @@ from ss_keras.training.step import Batch, Totals
 class ValueObjective:
     """The squared error, or the user's `loss`, on values standardised by the training series.
 
-    Of several series, each is standardised by its own moments in a training step, so that a large
-    one does not drown the others.
+    In a training step, each series is standardised by its own moments, and no window or outlier
+    may drown the others: see `Scaling.for_training`.
 
     Losses and metrics get each value as a position of its own, `[batch, horizon * targets, 1]`,
     so that one can be left out without its neighbours.
@@ -59,14 +59,13 @@ class ValueObjective:
 
     def totals(self, batch: Batch, key: tf.Tensor | None) -> tuple[Totals, Callable[[], tf.Tensor]]:
         forecast = self._network.unroll(batch.x, key)
-        is_counted = tf.not_equal(batch.weights, 0)[:, :, None]
+        y, is_counted = tf.reshape(batch.y, tf.shape(forecast)), tf.not_equal(batch.weights, 0)
+        if key is None:
+            pair = map(self._network.standardize, (y, forecast))
+        else:
+            pair = self._network.for_training(batch.x, y, forecast)
         # What is left out becomes 0 first: a weight of 0 would not undo an overflow.
-        truth, predicted = (
-            keras.ops.where(
-                is_counted, _positions(self._network.standardize(x, batch.x.get("moments"))), 0
-            )
-            for x in (tf.reshape(batch.y, tf.shape(forecast)), forecast)
-        )
+        truth, predicted = (keras.ops.where(is_counted[:, :, None], _positions(x), 0) for x in pair)
         losses = tf.cast(self._loss(truth, predicted), tf.float32)
         if losses.shape.rank not in (2, 3):
             raise InputError(
@@ -74,10 +73,39 @@ class ValueObjective:
                 f"[batch, values] from two of [batch, values, 1]. Received: {losses.shape}"
             )
         loss = tf.reduce_sum(tf.reshape(losses, tf.shape(batch.weights)) * batch.weights)
-        return Totals(loss), lambda: _positions(forecast)
+        return Totals(loss), lambda: keras.ops.where(
+            is_counted[:, :, None], _positions(forecast), batch.y
+        )
 
     def example(self) -> tuple[tf.Tensor, tf.Tensor]:
         return tf.zeros([1, 1, 1], tf.float64), tf.zeros([1, 1, 1], tf.float64)
+
+
+@keras.saving.register_keras_serializable("ss_keras")
+class MaskedRootMeanSquaredError(keras.metrics.MeanSquaredError):
+    """Keras's `RootMeanSquaredError` ignores a mask, and so would count the gaps."""
+
+    def result(self) -> tf.Tensor:
+        return tf.sqrt(super().result())
+
+
+def in_float64(metric: Any) -> Any:
+    """A metric that a large offset does not spoil. One of the user's own class keeps its dtype."""
+    if metric is None:
+        return None
+    found = keras.metrics.get(metric)
+    if not isinstance(found, keras.metrics.Metric):
+        name = metric if isinstance(metric, str) else getattr(found, "__name__", None)
+        return keras.metrics.MeanMetricWrapper(
+            found, name or getattr(found, "name", None), "float64"
+        )
+    kind = type(found)
+    if kind is keras.metrics.RootMeanSquaredError:
+        kind = MaskedRootMeanSquaredError
+    elif found.dtype == "float64" or not kind.__module__.startswith("keras."):
+        return metric
+    name = metric if isinstance(metric, str) else found.name
+    return kind.from_config({**found.get_config(), "name": name, "dtype": "float64"})
 
 
 def _positions(x: tf.Tensor) -> tf.Tensor:

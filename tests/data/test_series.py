@@ -1,5 +1,7 @@
 """Arrays and data frames, as they become windows and histories."""
 
+import io
+import json
 import tracemalloc
 
 import numpy as np
@@ -8,8 +10,9 @@ import pytest
 
 from ss_keras import InputError
 from ss_keras.data.histories import Histories
-from ss_keras.data.series import Columns, statistics
-from ss_keras.data.windows import Windows, long_enough
+from ss_keras.data.moments import statistics
+from ss_keras.data.series import Columns
+from ss_keras.data.windows import Windows
 
 HOURS = pd.date_range("2024-01-01", periods=20, freq="h")
 FRAME = pd.DataFrame({"a": np.arange(20), "b": np.arange(20.0) * 2}, HOURS)
@@ -23,10 +26,9 @@ def columns_of(data, targets=None, past=None, future=None, time=None):
 
 def read(data, **roles):
     columns = columns_of(data, **roles)
-    series = long_enough(data, columns, 3, 2)
+    series = Windows(data, columns, 3, 2).series()
     statistics(series, columns)
-    Windows(data, columns, 3, 2)
-    return series[0].values
+    return series[0]
 
 
 @pytest.mark.parametrize(
@@ -51,6 +53,18 @@ def read(data, **roles):
             {},
         ),
         (DATED.assign(date=np.arange(20) * 0.1), {"time": "date"}),
+        (DATED.assign(date=DAYS.strftime("%b %d, %Y")), {}),
+        (FRAME.set_axis(DAYS.strftime("%d-%b-%Y")), {}),
+        (FRAME.set_axis(pd.date_range("2023-05", periods=20, freq="MS").strftime("%b %Y")), {}),
+        (FRAME.set_axis(pd.period_range("2020", periods=20, freq="Q").astype(str)), {}),
+        (DATED.astype({"date": "category"}), {}),
+        (DATED.convert_dtypes(dtype_backend="pyarrow"), {}),
+        (DATED.assign(date=DAYS).astype({"date": "date32[pyarrow]"}), {}),
+        (DATED.assign(date=DAYS - DAYS[0]).convert_dtypes(dtype_backend="pyarrow"), {}),
+        (DATED.astype({"date": str}).convert_dtypes(dtype_backend="pyarrow").set_index("date"), {}),
+        (DATED.assign(date=DAYS.strftime("%Y%m%d").astype(float)), {"time": "date"}),
+        (FRAME.set_axis(np.arange(40, 0, -2)), {"targets": ["a", "b"]}),
+        (DATED.rename(columns={"date": "row"}).assign(row=range(20)), {"targets": ["a", "b"]}),
         (FRAME.assign(note="text"), {"targets": "a", "past": ["b"]}),
     ],
 )
@@ -104,6 +118,22 @@ def test_every_kind_of_gap_becomes_nan():
         (FRAME, {"targets": "a", "future": "a"}, "named twice"),
         (FRAME, {"past": ["a", "b"]}, "No column is left"),
         (FRAME, {"time": "when"}, "`time_column` names no column"),
+        (FRAME.assign(shop_id=7), {}, "'shop_id' looks like an id"),
+        ([FRAME.assign(shop=7), FRAME.assign(shop=9)], {}, "'shop' looks like an id"),
+        (FRAME.assign(d=DAYS.strftime("%Y%m%d").astype(int)), {}, "'d' looks like an id or a date"),
+        (
+            DATED.assign(date=range(240120, 240140)).replace(
+                dict(zip(range(240132, 240140), range(240201, 240209), strict=True))
+            ),
+            {"time": "date"},
+            "seem to spell dates",
+        ),
+        (
+            DATED.assign(date=[*range(202443, 202453), *range(202501, 202511)]),
+            {"time": "date"},
+            "seem to spell",
+        ),
+        (DATED.assign(sent=DAYS), {"targets": "a"}, "may be in 'date', 'sent'.*`time_column`"),
         (np.array([1, *[np.nan] * 9]), {}, "too many values are missing"),
     ],
 )
@@ -114,12 +144,22 @@ def test_a_mistake_is_named(data, roles, message):
 
 @pytest.mark.parametrize("zone", [None, "Europe/Berlin"])
 @pytest.mark.parametrize(
-    "rate", ["15min", "h", "D", "B", "W", "MS", "ME", "BME", "BMS", "QE", "YS"]
+    "rate",
+    [
+        *("15min", "h", "D", "B", "W", "MS", "ME", "BME", "BMS", "QE", "YS", "SMS", "SME"),
+        *("WOM-3FRI", "LWOM-WED", "REQ-N-DEC-SAT-1"),
+        *(pd.offsets.CDay(weekmask=x) for x in ("1111110", "1111001", "1010100")),
+        pd.offsets.CDay(holidays=["2024-03-29", "2024-05-01"]),
+    ],
+    ids=str,
 )
 def test_a_calendar_has_no_false_gaps_and_goes_on(rate, zone):
     times = pd.date_range("2024-03-12", periods=40, freq=rate, tz=zone, name="when")
     series = pd.Series(np.arange(40.0), times, name="load")
-    columns = columns_of(series[:30].drop(times[3]))
+    # Nothing but the index's `freq` tells of fiscal quarters, or of holidays to come.
+    is_told = str(rate).startswith("REQ") or getattr(rate, "holidays", None)
+    columns = columns_of(series[:30] if is_told else series[:30].drop(times[3]))
+    assert Columns.from_config(json.loads(json.dumps(columns.get_config()))) == columns
     assert len(columns.read(series.drop(times[3]), "it").values) == 40
     for end in (17, 30):
         answer = Histories(columns, 4, 10, series[end - 4 : end], None).answer(np.ones((1, 10, 1)))
@@ -131,6 +171,111 @@ def test_periods_of_several_minutes_go_on():
     series = FRAME.a.set_axis(pd.period_range("2024-01-01", periods=20, freq="15min"))
     answer = Histories(columns_of(series), 3, 2, series[:18], None).answer(np.ones((1, 2, 1)))
     assert list(answer.index) == list(series.index[18:])
+
+
+def next_times(series, length, columns=None):
+    found = Histories(columns or columns_of(series), 3, length, series, None)
+    return list(found.answer(np.ones((1, length, 1))).index)
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        DAYS.strftime("%Y%m%d").astype(int),
+        DAYS.strftime("%d%m%Y").astype(int).rename("date"),
+        DAYS.strftime("%d-%b-%y"),
+        DAYS.strftime("%d. Mär %Y"),
+        pd.Index([f"2024-W{week:02}" for week in range(1, 21)]),
+        HOURS.strftime("%H:%M"),
+        pd.Index(range(2000, 2020)),
+        HOURS.astype("int64").rename("stamp"),
+        pd.Index(np.arange(20) / 4),
+    ],
+    ids=lambda times: str(times[0]),
+)
+def test_what_may_be_times_is_never_read_backwards(times):
+    frame = FRAME[["b"]].set_axis(times)[::-1]
+    for data, targets in (
+        (frame, None),
+        (frame.reset_index(names="x" if times.name is None else None), "b"),
+    ):
+        with pytest.raises(InputError, match="`time_column`"):
+            columns_of(data, targets)
+
+
+@pytest.mark.parametrize("is_text", [False, True])
+@pytest.mark.parametrize("rate", ["6h", "D", "MS"])
+def test_the_local_clock_is_followed_across_its_changes(rate, is_text):
+    times = pd.date_range("2023-10-20", periods=45, freq=rate).tz_localize("Europe/Lisbon")
+    series = pd.Series(np.arange(45.0), times, name="load")
+    if is_text:
+        series = pd.read_csv(io.StringIO(series.to_csv()), index_col=0, parse_dates=True).load
+    assert len(read(series)) == 45
+    assert next_times(series[:-1], 1)[0].tz_localize(None) == times[-1].tz_localize(None)
+    assert next_times(series[:-1], 1, columns_of(series[:8]))[0].hour == times[-1].hour
+
+
+@pytest.mark.parametrize("days", [(1, 11, 21), (5, 20), (30,)])
+def test_any_days_of_the_month_go_on(days):
+    months = pd.date_range("2023-01", periods=14, freq="MS")
+    times = [month + pd.DateOffset(day=day) for month in months for day in days]
+    assert next_times(pd.Series(1.0, times[:-4]), 4) == times[-4:]
+
+
+def test_opening_hours_go_on_with_a_short_saturday():
+    hours = pd.date_range("2024-01-01", "2024-02-06", freq="30min")
+    closing = np.array([18] * 5 + [13, 0])[hours.day_of_week]
+    for times in (
+        hours[(hours.hour >= 9) & (hours.hour < closing)],
+        pd.date_range("2024", periods=150, freq="bh"),
+    ):
+        assert next_times(pd.Series(1.0, times[:-60].delete(4)), 60) == list(times[-60:])
+
+
+def test_gaps_that_fall_by_chance_make_no_calendar():
+    times = pd.date_range("2024-01-01", periods=90)
+    for seed in range(10):
+        kept = np.random.default_rng(seed).random(90) < 0.7
+        assert columns_of(pd.Series(1.0, times[kept])).interval.unit == "D"
+
+
+def test_periods_keep_their_frequency_and_their_working_week():
+    months = FRAME.set_axis(pd.period_range("2024-01", periods=20, freq="M"))
+    with pytest.raises(InputError, match=r"steps of 1 .period\[M"):
+        Histories(columns_of(months), 3, 2, FRAME.to_period(), None)
+    days = pd.bdate_range("2024-01-01", periods=22).to_period("D")
+    assert next_times(FRAME.a.set_axis(days[:20]), 2) == list(days[20:])
+
+
+def test_a_time_of_a_narrow_type_does_not_wrap():
+    frame = pd.DataFrame({"t": np.arange(32760, 32768).astype("int16"), "x": 1.0})
+    assert next_times(frame, 2, columns_of(frame, time="t")) == [32768, 32769]
+
+
+@pytest.mark.parametrize(
+    ("unit", "count", "rate"),
+    [
+        *(("days", 7, "W"), ("weekdays", 1, "B"), ("month ends", 3, "QE"), ("periods", 1, "M")),
+        *(("business month starts", 1, "BMS"), ("business month ends", 1, "BME")),
+        ("months", 1, pd.DateOffset(months=1)),
+    ],
+)
+def test_an_interval_of_format_1_gives_its_times(unit, count, rate):
+    make = pd.period_range if unit == "periods" else pd.date_range
+    times, stored = (
+        make("2024-01-17 09:00", periods=12, freq=rate),
+        columns_of(FRAME.a).get_config(),
+    )
+    columns = Columns.from_config({**stored, "interval": {"unit": unit, "count": count}})
+    assert next_times(pd.Series(1.0, times[:8]), 4, columns) == list(times[8:])
+
+
+def test_a_model_of_an_array_takes_a_frame_only_by_its_numbers():
+    columns = columns_of(FRAME.to_numpy())
+    swapped = pd.DataFrame(FRAME.to_numpy())[[1, 0]]
+    np.testing.assert_array_equal(columns.read(swapped, "it").values, FRAME)
+    with pytest.raises(InputError, match="made from an array"):
+        columns.read(FRAME[["b", "a"]], "it")
 
 
 def test_a_clock_may_jitter():
@@ -181,7 +326,7 @@ def test_memory_follows_the_series_and_not_the_windows():
         series = np.random.default_rng(0).random((length, 2))
         tracemalloc.start()
         columns = columns_of(series)
-        statistics(long_enough(series, columns, 96, 96), columns)
+        statistics([series], columns)
         Windows(series, columns, 96, 96).cut(np.arange(64))
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()

@@ -20,10 +20,15 @@ DEVIATION = toy_frame()[["load", "sales"]].std(ddof=0).to_numpy()
 WAVE = np.sin(np.arange(80.0))
 
 
+@keras.saving.register_keras_serializable("tests")
+def largest_error(truth, forecast):
+    return keras.ops.max(abs(truth - forecast), -1)
+
+
 @pytest.fixture(scope="module")
 def trained():
     model = toy_forecaster()
-    model.compile(metrics=[keras.metrics.MeanAbsoluteError(dtype="float64")])
+    model.compile(metrics=["mae", keras.metrics.RootMeanSquaredError(), largest_error])
     model.fit(
         model.make_dataset(toy_frame(), batch_size=16),
         callbacks=[ScheduledSampling(), RunLength(steps=210)],
@@ -51,7 +56,8 @@ def test_evaluate_predict_and_forecast_run_free_and_leave_gaps_out(trained):
     forecast = trained.forecast(x["history"], x["future_inputs"])
     dataset = trained.make_dataset(VALID, batch_size=8)
     assert np.isnan(y).any()
-    expected = np.nanmean(((forecast - y) / DEVIATION) ** 2), np.nanmean(abs(forecast - y))
+    loss, mae = np.nanmean(((forecast - y) / DEVIATION) ** 2), np.nanmean(abs(forecast - y))
+    expected = loss, mae, np.nanmean((forecast - y) ** 2) ** 0.5, mae
     np.testing.assert_allclose(trained.evaluate(dataset, verbose=0), expected, rtol=1e-4)
     own = tf.data.Dataset.from_tensors(({**x, "truth": y}, y))
     for found in (trained.predict(dataset), trained.predict(own, verbose=0), trained(x)):
@@ -79,7 +85,7 @@ def test_epsilon_0_is_the_forecast_and_epsilon_1_a_plain_rnn():
 
     values = (np.concatenate([x["history"], y], 1) - WAVE.mean()) / WAVE.std()
     context = values[:, :CONTEXT]
-    hints = np.stack([context.mean(1), np.log(context.var(1) + 0.01) / 2], -1)
+    hints = np.stack([context.mean(1), np.log(context.std(1))], -1)
     inputs = np.concatenate([values, np.tile(2 * np.tanh(hints / 2), (1, 10, 1))], -1)[:, :-1]
     cell, gru = model.network.cell, keras.layers.GRU(5, return_sequences=True)
     gru.build(inputs.shape)
@@ -139,6 +145,34 @@ def test_series_of_unlike_sizes_are_all_learned_and_a_constant_channel_stays():
     found = model.forecast([x[:-HORIZON] for x in series])
     np.testing.assert_allclose(found, [x[-HORIZON:] for x in series], rtol=0.1)
     np.testing.assert_allclose(found[:, :, 1], 0.1, rtol=1e-12)
+
+
+def test_dropout_is_on_in_a_training_call():
+    model, history = Forecaster.from_series(WAVE, 5, 3, dropout=0.5), WAVE[None, :5, None]
+    found = [model(history, training=x).numpy().tobytes() for x in (True, True, False, False)]
+    assert len(set(found)) == 3
+
+
+def test_a_target_without_history_gets_no_forecast(trained):
+    found = trained.forecast(VALID[:30].assign(load=np.nan), VALID)
+    assert found.isna().mean().tolist() == [1, 0]
+    with pytest.raises(InputError, match="no known target in its last 6 steps"):
+        trained.forecast(VALID[:30].assign(load=np.nan, sales=np.nan), VALID)
+
+
+@pytest.mark.parametrize("name", ["model.keras", "model.weights.h5"])
+def test_weights_are_refused_for_columns_in_other_places(name, tmp_path):
+    model, frame, path = toy_forecaster(seed=1), toy_frame(), tmp_path / name
+    (model.save if name == "model.keras" else model.save_weights)(path)
+    for other in (
+        toy_forecaster(frame[frame.columns[::-1]]),
+        toy_forecaster(targets=["sales", "load"]),
+    ):
+        with pytest.raises(InputError, match="same order"):
+            other.load_weights(path)
+    renamed = toy_forecaster(frame.rename(columns={"load": "demand"}))
+    renamed.load_weights(path)
+    np.testing.assert_equal(renamed.get_weights(), model.get_weights())
 
 
 def test_a_forecast_has_the_form_of_its_history():

@@ -48,6 +48,17 @@ def test_an_awkward_row_gets_a_finite_forecast_and_changes_no_other(call, value)
     np.testing.assert_array_equal(found[::2], call(HISTORY[:3], FUTURE[:3])[::2])
 
 
+def test_future_inputs_have_the_order_of_the_frame():
+    model, frame = (
+        toy_forecaster(past_inputs=None, future_inputs=["weather", "price"]),
+        toy_frame(10),
+    )
+    signatures, rows = model.make_signatures(), frame.to_numpy()[None]
+    assert signatures.manifest()["columns"]["future_inputs"] == ["price", "weather"]
+    found = signatures.function(rows[:, :6], rows[:, 6:, [0, 2]])["forecast"][0]
+    assert_close(found, model.forecast(frame[:6], frame))
+
+
 def test_a_misshapen_request_is_refused_and_fails_no_other(call):
     history, future = HISTORY[:2], FUTURE[:2]
     wrong = [1.0, history[0], history[..., None], history[:, 1:], history[:, :, 1:]]
