@@ -16,7 +16,7 @@ from ss_keras.errors import log
 from ss_keras.models.seq2seq import Seq2Seq
 from ss_keras.runs import building, run_folder, runner
 from ss_keras.runs.defaults import Defaults
-from ss_keras.runs.settings import LAST_PHASE, SAMPLING, Settings
+from ss_keras.runs.settings import LAST_PHASE, SAMPLING, VOCABULARY, Settings
 
 
 class Runs:
@@ -33,20 +33,21 @@ class Runs:
             path.parent.name.partition("-until-")[0]: run_folder.read_manifest(path.parent)
             for path in sorted(folder.glob(f"seed-*/{run_folder.MANIFEST}"))
         }
-        self._defaults: dict[tuple, Defaults] = {}
+        self._defaults: dict[str, Defaults] = {}
 
     def defaults(self, settings: Settings) -> Defaults:
         """Those of a stored run from the same start, so that a later run is a fair rival to it."""
-        preset = None if settings.preset == "default" else settings.preset
-        if (start := (preset, settings.init_from)) not in self._defaults:
-            like = dataclasses.replace(self._shared, preset=preset, init_from=settings.init_from)
+        start = {name: getattr(settings, name) for name in ("preset", *VOCABULARY)}
+        start["preset"] = None if settings.preset == "default" else settings.preset
+        if (key := repr((start, settings.init_from))) not in self._defaults:
+            like = dataclasses.replace(self._shared, **start, init_from=settings.init_from)
             defaults = Defaults.fitting(like, self._data[0])
             data = run_folder.describe(like, defaults, *self._data)["data"]
             for stored in self._stored.values():
-                if (stored["data"], stored["settings"]["preset"]) == (data, preset):
+                if stored["data"] == data and start.items() <= stored["settings"].items():
                     defaults = Defaults(**stored["defaults"])
-            self._defaults[start] = defaults
-        return self._defaults[start]
+            self._defaults[key] = defaults
+        return self._defaults[key]
 
     def _describe(self, settings: Settings) -> dict[str, Any]:
         return run_folder.describe(settings, self.defaults(settings), *self._data)

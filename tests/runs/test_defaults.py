@@ -16,6 +16,7 @@ from ss_keras.models import keras_file, presets
 from ss_keras.runs import building
 from ss_keras.runs.defaults import Defaults
 from ss_keras.runs.settings import Settings
+from ss_keras.studies.shared_runs import Runs
 
 
 def word(rng, letters=string.ascii_lowercase):
@@ -186,3 +187,9 @@ def test_a_rate_changes_only_the_rate_of_fine_tuning_and_a_stored_run_keeps_its_
         building.compile_model(model, settings, chosen)
         assert (model.optimizer.epsilon, model.optimizer.matrix_decay) == expected
         assert float(model.optimizer.learning_rate) == 0.5
+
+
+def test_each_recipe_of_a_comparison_gets_the_defaults_of_its_own_vocabulary(tmp_path):
+    runs = Runs(tmp_path, (made("sentences", 1000), made("sentences", 10)), Settings())
+    recipes = Settings(), Settings(target_vocabulary="characters")
+    assert [runs.defaults(recipe).epochs for recipe in recipes] == [25, 22]
