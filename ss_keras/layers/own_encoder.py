@@ -12,6 +12,11 @@ from ss_keras.errors import InputError
 from ss_keras.layers import padding_masks
 from ss_keras.ops import private_api, user_layers
 
+_TAKE_IDS = (
+    *(keras.layers.Embedding, keras.layers.IntegerLookup, keras.layers.CategoryEncoding),
+    *(keras.layers.Hashing, keras.layers.Lambda, keras.Model),
+)
+
 
 def declared_features(encoder: Any) -> FeatureSpec | None:
     """What the encoder's `keras.Input` says. A length that it leaves open, the data will tell."""
@@ -35,18 +40,26 @@ def build(
 
     With `may_vary`, the first length is left open if the layers allow that.
     """
+    dtype = _input_dtype(encoder, spec.dtype)
     if may_vary:
         open_ended = dataclasses.replace(spec, shape=(None, *spec.shape[1:]))
         inner = private_api.sublayers(encoder)
         unshaped = [x for x in inner if isinstance(x, keras.Sequential) and not _has_input(x)]
         try:
             parts = encoder.layers if isinstance(encoder, keras.Sequential) else [encoder]
-            _width(parts, open_ended)
+            _width(parts, open_ended, dtype)
             spec = open_ended
         except InputError:
             for sequential in filter(_has_input, unshaped):
                 _forget_input(sequential)
-    return spec, _width([encoder], spec)
+    return spec, _width([encoder], spec, dtype)
+
+
+def _input_dtype(encoder: keras.layers.Layer, dtype: str) -> str:
+    """A stock layer such as `Conv1D` fails on integer samples. A model casts them by itself."""
+    parts = private_api.sublayers(encoder)
+    are_stock = all(type(x).__module__.startswith("keras.") for x in parts)
+    return "float32" if are_stock and not any(isinstance(x, _TAKE_IDS) for x in parts) else dtype
 
 
 def _has_input(sequential: keras.Sequential) -> bool:
@@ -64,8 +77,8 @@ def _forget_input(sequential: keras.Sequential) -> None:
         sequential.add(layer, rebuild=False)
 
 
-def _width(chain: list[keras.layers.Layer], spec: FeatureSpec) -> int:
-    states = keras.KerasTensor((None, *spec.shape), spec.dtype)
+def _width(chain: list[keras.layers.Layer], spec: FeatureSpec, dtype: str) -> int:
+    states = keras.KerasTensor((None, *spec.shape), dtype)
     try:
         for layer in chain:
             with user_layers.without_cudnn(layer):
@@ -90,6 +103,8 @@ def encode(
     A grid of states, as from an image, is read row by row. One vector is one position.
     """
     masks = None
+    if features.dtype.is_integer:
+        features = tf.cast(features, _input_dtype(encoder, features.dtype.name))
     if lengths is not None:
         mask = tf.range(tf.shape(features)[1]) < lengths[:, None]
         masks = padding_masks.Masks(tf.ensure_shape(mask, features.shape[:2]))

@@ -87,9 +87,10 @@ def test_only_the_data_that_builds_or_trains_a_model_changes_its_config():
 
 
 def test_a_waveform_may_be_long_in_any_type_and_ids_may_not():
-    for wave in (np.ones(20_000, "int16"), np.ones((20_000, 2), "int32")):
-        encoder = keras.Sequential([layers.Reshape((-1, 1)), layers.Conv1D(2, 50, 50)])
-        assert len(toy_reader(encoder, None).make_dataset([wave], ["red"])) == 1
+    for wave in (np.ones((20_000, 1), "int16"), np.ones((20_000, 2), "int32")):
+        model = toy_reader(layers.Conv1D(2, 50, 50), None)
+        assert len(model.make_dataset([wave], ["red"])) == 1
+        assert model.features.dtype == "int32"
     with pytest.raises(InputError, match="`max_source_length` is 16,384"):
         toy_reader(layers.Embedding(2, 2), None).make_dataset([np.ones(20_000, "int16")], ["red"])
 
