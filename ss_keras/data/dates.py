@@ -15,7 +15,7 @@ import numpy as np
 from ss_keras.data.times import Interval
 from ss_keras.errors import InputError
 
-_TIME_NAME = re.compile(
+TIME_NAME = re.compile(
     r"(.*[\W_])?(date(time)?|timestamp)|time|year|quarter|month|week|day|hour", re.I
 )
 _YEAR = re.compile(r"(?<!\d)(18|19|20)\d\d")
@@ -31,7 +31,8 @@ def find_time_column(frame: Any, has_role: Collection[Any], what: str) -> str | 
     columns = {str(k): _plain(x) for k, x in frame.items() if str(k) not in has_role}
     if len(dates := [name for name, x in columns.items() if _holds_dates(x)]) == 1:
         return dates[0]
-    if doubts := dates or [name for name, x in columns.items() if _may_be_times(x)]:
+    doubts = dates or [name for name, x in columns.items() if _may_be_times(x)]
+    if doubts and (dates or not _has_even_parts(frame)):
         raise InputError(
             f"The times of {what} may be in {str(doubts)[1:-1][:200]}. Give `from_series` the "
             "column that holds them as `time_column`, or index the frame by dates. A column that "
@@ -39,9 +40,9 @@ def find_time_column(frame: Any, has_role: Collection[Any], what: str) -> str | 
         )
     # Sorting, filtering and `groupby` leave unnamed row numbers in any order.
     are_labels = index.name is None and index.dtype.kind == "i" and not spells_dates(index)
-    are_years = are_labels and len(index) and index.min() >= 1800 and index.max() <= 2100
     is_counted = index.dtype.kind in "if" and (np.diff(index) == 1).all()
-    if not (is_counted or (are_labels and not are_years)) or (index.name and spells_dates(index)):
+    is_dated = spells_dates(index) and (index.name is not None or index.min() > 10**7)
+    if is_dated or not (is_counted or (are_labels and not _are_years(index))):
         raise InputError(
             f"The index of {what}, such as {str(index[:1].tolist())[1:-1][:40]}, may hold its "
             "times. If so, name it with `rename_axis`, and give `from_series` that name as "
@@ -109,7 +110,9 @@ def _is_temporal(values: Any) -> bool:
 def _holds_dates(values: Any) -> bool:
     """Whether an index has times by its type, or text that begins with a date and its year."""
     if _is_temporal(values):
-        return values.dtype.kind != "m" or values.is_unique
+        # Durations that are in no order are measurements.
+        is_sorted = values.is_monotonic_increasing or values.is_monotonic_decreasing
+        return values.dtype.kind != "m" or (is_sorted and values.is_unique)
     first = "" if values.dtype.kind in "ifb" else str(next(iter(values.dropna()), ""))
     has_year = bool(_YEAR.search(first)) or bool(re.match(r"\s*\d\d?([./-])\d\d?\1\d\d\b", first))
     is_number = bool(re.fullmatch(r"[\d,]+(\.\d+)?", first))
@@ -124,16 +127,39 @@ def _may_be_times(values: Any) -> bool:
     if values.nunique() < 2 or values.dtype.kind == "b":
         return False
     numbers = pd.to_numeric(values, errors="coerce")
-    is_named = bool(_TIME_NAME.fullmatch(str(values.name)))
+    is_named = bool(TIME_NAME.fullmatch(str(values.name)))
     if numbers.hasnans and numbers.notna().mean() < 0.5:
         is_key = values.nunique() > len(values) / 2 and values.astype(str).str.contains(r"\d").all()
         return is_named or is_key or _parsed(values[:12].astype(str), format="mixed") is not None
-    if is_named or spells_dates(numbers):
+    numbers = numbers.dropna().astype("float64")
+    is_whole = not (numbers % 1).any()
+    is_sorted = numbers.is_monotonic_increasing or numbers.is_monotonic_decreasing
+    if spells_dates(numbers):
         return True
-    # A clock mostly moves by one step, in whatever order its rows are.
-    steps = np.diff(np.sort(numbers.dropna().to_numpy("float64")))
-    is_clock = len(steps) > 2 and steps.min() > 0 and np.isclose(steps, steps.min()).mean() > 0.5
-    return is_clock and not np.allclose(np.diff(numbers), steps.min())
+    steps = np.diff(numbers)
+    if not len(steps) or (steps[0] > 0 and np.allclose(steps, steps[0], atol=0)):
+        return False  # If they are times, they agree that the rows are consecutive.
+    if is_named or (is_whole and is_sorted and _are_years(numbers)):
+        return True
+    # A clock mostly moves by one step, in whatever order its rows are. Months differ by 11%.
+    steps = np.diff(np.sort(numbers))
+    is_usual = np.isclose(steps, steps.min(), rtol=0.12 if is_whole else 1e-5, atol=0)
+    return len(steps) > 2 and steps.min() > 0 and is_usual.mean() > 0.5
+
+
+def _has_even_parts(frame: Any) -> bool:
+    """Whether columns such as `year`, `month` and `day` show that the rows are consecutive."""
+    import pandas as pd
+
+    names = ("year", "month", "day", "hour", "minute")
+    parts = {str(name).lower(): x for name, x in frame.items() if str(name).lower() in names}
+    times = _parsed({"month": 1, "day": 1, **parts}) if "year" in parts and len(frame) > 2 else None
+    is_sorted = times is not None and times.is_monotonic_increasing
+    return is_sorted and pd.infer_freq(times) is not None
+
+
+def _are_years(numbers: Any) -> bool:
+    return len(numbers) > 0 and numbers.min() >= 1800 and numbers.max() <= 2100
 
 
 def _parsed(text: Any, **options: Any) -> Any:

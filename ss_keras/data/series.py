@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ss_keras.data.dates import find_time_column, read_times, spells_dates
+from ss_keras.data.dates import TIME_NAME, find_time_column, read_times, spells_dates
 from ss_keras.data.times import Interval
 from ss_keras.errors import InputError, did_you_mean, plain
 
@@ -71,7 +71,8 @@ class Columns:
         if targets is None:
             targets = [name for name in available if name not in past + future]
             if is_frame(first) and len(targets) > 1:
-                _check_are_measured(list(frames.values()), targets)
+                has_times = read_times(frames[what], time_column, what) is not None
+                _check_are_measured(list(frames.values()), targets, has_times)
         targets = chosen("targets", targets, available)
         used = targets + past + future
         if not targets:
@@ -262,25 +263,19 @@ def _time_column(frame: Any, given: Any, has_role: set[str], what: str) -> str |
     return str(given)
 
 
-def _check_are_measured(frames: list[Any], names: list[Any]) -> None:
-    """A column is a target by default only if it does not look like an id or a date."""
+def _check_are_measured(frames: list[Any], names: list[Any], has_times: bool) -> None:
+    """A column is a target by default only if it does not look like an id or a time."""
+    frames = [frame.rename(columns=str) for frame in frames]
     for name in names:
-        parts = [
-            x.iloc[:, list(map(str, x.columns)).index(name)]
-            for x in frames
-            if name in map(str, x.columns)
-        ]
-        if parts[0].dtype.kind not in "iuf":
+        parts = [frame[name].dropna() for frame in frames if name in frame]
+        first = parts[0]
+        if first.dtype.kind not in "iuf":
             continue
-        is_whole = all(x.dtype.kind in "iu" for x in parts)
-        is_key = (
-            is_whole and all(x.nunique() == 1 for x in parts) and len({x.max() for x in parts}) > 1
-        )
-        if (
-            is_key
-            or _ID_NAME.fullmatch(name)
-            or (parts[0].nunique() > 1 and spells_dates(parts[0]))
-        ):
+        is_key = all(x.nunique() == 1 for x in parts) and len({x.max() for x in parts}) > 1
+        is_counter = len(first) > 3 and first.diff().nunique() == 1 and not has_times
+        is_time = first.nunique() > 1 and (is_counter or spells_dates(first))
+        is_named = _ID_NAME.fullmatch(name) or (TIME_NAME.fullmatch(name) and not has_times)
+        if is_named or ((is_key or is_time) and not (first % 1).any()):
             raise InputError(
                 f"The column {name!r} looks like an id or a date. Name the columns to forecast in "
                 "`targets`, and pass it as `time_column` if it holds the times."

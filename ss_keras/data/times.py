@@ -40,19 +40,20 @@ class Interval:
         slots: The seconds from the start of a week or a month to each of its rows. With none, a
             unit has one row, at the time that a series usually has it.
         holidays: The days that have no row.
+        closed_months: The months of every year that have none, from 1.
     """
 
     unit: str
     count: float = 1
     slots: tuple[float, ...] = ()
     holidays: tuple[str, ...] = ()
+    closed_months: tuple[int, ...] = ()
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         unit = _UNITS_OF_FORMAT_1.get(config["unit"], config["unit"])
-        return cls(
-            unit, config["count"], *(tuple(config.get(x, ())) for x in ("slots", "holidays"))
-        )
+        lists = {k: tuple(v) for k, v in config.items() if isinstance(v, list)}
+        return cls(unit, config["count"], **lists)
 
     def get_config(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self).items()
@@ -62,7 +63,7 @@ class Interval:
     def of(cls, all_times: list[Any]) -> "Interval":
         """The commonest step between the rows, on the calendar that best explains their gaps."""
         costs: dict[Interval, float] = {}
-        for calendar in _calendars(all_times):
+        for calendar in _with_seasons(all_times):
             if calendar.ticks(all_times[0]) is None:
                 continue
             ticks = [x for x in map(calendar.ticks, all_times) if x is not None]
@@ -75,11 +76,11 @@ class Interval:
                 continue
             whole, is_off = calendar.in_steps(steps)
             rows, gaps = len(steps), (whole - 1).clip(0).sum()
-            if not (gaps or is_off.any() or _choices(calendar)):
+            if not (gaps or is_off.any() or _choices(calendar) or calendar.closed_months):
                 return calendar
             # The logarithm of the number of ways in which the gaps could have fallen.
             cost = math.lgamma(rows + gaps + 1) - math.lgamma(rows + 1) - math.lgamma(gaps + 1)
-            cost += _SLOT_COST * _choices(calendar)
+            cost += _SLOT_COST * (_choices(calendar) + 3 * bool(calendar.closed_months))
             costs.setdefault(calendar, math.inf if is_off.any() else cost)
         if not costs:
             raise InputError("The series have different kinds of time. Give them all one kind.")
@@ -169,6 +170,8 @@ class Interval:
         local, offset = _local(times), pd.tseries.frequencies.to_offset(self.unit)
         first, last = local[[0, -1]].normalize()
         beyond = more // max(1, len(self.slots)) + len(self.holidays) * bool(more) + 1
+        if more and self.closed_months:
+            last, beyond = last + pd.DateOffset(years=1), beyond * 13
         starts = pd.date_range(offset.rollback(first), last + offset * beyond, freq=offset)
         slots = pd.to_timedelta(self.slots, "s").round("us").to_numpy()
         if not self.slots:
@@ -180,9 +183,24 @@ class Interval:
             days = np.minimum(days, (starts + pd.offsets.MonthEnd()).to_numpy()[:, None])
         is_open = ~np.isin(days, np.array(self.holidays, "datetime64[D]"))
         grid = pd.DatetimeIndex((days + clock)[is_open])
+        grid = grid[~grid.month.isin(self.closed_months)]
         return (
             _local(_zoned(grid, times) if times.dtype.kind == "M" else grid).unique().sort_values()
         )
+
+
+def _with_seasons(all_times: list[Any]) -> Iterator[Interval]:
+    """Each calendar, and then the same without the months that were closed year after year."""
+    calendars = []
+    for calendar in _calendars(all_times):
+        calendars.append(calendar)
+        yield calendar
+    if all(x.dtype.kind == "M" for x in all_times) and all_times[0].year.nunique() > 2:
+        closed = tuple(sorted(set(range(1, 13)).difference(*(x.month.unique() for x in all_times))))
+        if closed:
+            yield from (
+                dataclasses.replace(x, closed_months=closed) for x in calendars if x.is_calendar
+            )
 
 
 def _calendars(all_times: list[Any]) -> Iterator[Interval]:

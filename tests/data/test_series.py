@@ -118,6 +118,7 @@ def test_every_kind_of_gap_becomes_nan():
         (FRAME, {"targets": "a", "future": "a"}, "named twice"),
         (FRAME, {"past": ["a", "b"]}, "No column is left"),
         (FRAME, {"time": "when"}, "`time_column` names no column"),
+        (FRAME.reset_index(drop=True), {}, "'a' looks like an id or a date"),
         (FRAME.assign(shop_id=7), {}, "'shop_id' looks like an id"),
         ([FRAME.assign(shop=7), FRAME.assign(shop=9)], {}, "'shop' looks like an id"),
         (FRAME.assign(d=DAYS.strftime("%Y%m%d").astype(int)), {}, "'d' looks like an id or a date"),
@@ -188,6 +189,9 @@ def next_times(series, length, columns=None):
         pd.Index([f"2024-W{week:02}" for week in range(1, 21)]),
         HOURS.strftime("%H:%M"),
         pd.Index(range(2000, 2020)),
+        pd.Index(range(20240101, 20240121)),
+        pd.date_range("2024", periods=20, freq="MS").astype("int64").rename("epoch"),
+        pd.Index(np.repeat([2020, 2021], 10), name="Jahr"),
         HOURS.astype("int64").rename("stamp"),
         pd.Index(np.arange(20) / 4),
     ],
@@ -230,6 +234,23 @@ def test_opening_hours_go_on_with_a_short_saturday():
         pd.date_range("2024", periods=150, freq="bh"),
     ):
         assert next_times(pd.Series(1.0, times[:-60].delete(4)), 60) == list(times[-60:])
+
+
+@pytest.mark.parametrize("rate", ["MS", "B"])
+def test_a_closed_season_is_not_forecast(rate):
+    times = pd.date_range("2019", "2023-07", freq=rate)
+    times = times[times.month.isin([5, 6, 7, 8, 9])]
+    assert next_times(pd.Series(1.0, times[times.year < 2023]), 3) == list(
+        times[times.year == 2023][:3]
+    )
+
+
+def test_parts_of_dates_are_passed_over_only_if_they_show_consecutive_rows():
+    frame = pd.DataFrame({"Year": DAYS.year, "Month": DAYS.month, "Day": DAYS.day, "x": 1.5})
+    assert len(read(frame, targets="x")) == 20
+    for wrong, targets in ((frame[::-1], "x"), (frame.drop(4), "x"), (frame, None)):
+        with pytest.raises(InputError, match="`time_column`"):
+            read(wrong, targets=targets)
 
 
 def test_gaps_that_fall_by_chance_make_no_calendar():
