@@ -154,8 +154,10 @@ def _has_even_parts(frame: Any) -> bool:
     names = ("year", "month", "day", "hour", "minute")
     parts = {str(name).lower(): x for name, x in frame.items() if str(name).lower() in names}
     times = _parsed({"month": 1, "day": 1, **parts}) if "year" in parts and len(frame) > 2 else None
-    is_sorted = times is not None and times.is_monotonic_increasing
-    return is_sorted and pd.infer_freq(times) is not None
+    if times is None or not (times.is_monotonic_increasing and times.is_unique):
+        return False
+    interval = Interval.of([times := pd.DatetimeIndex(times)])
+    return bool((np.diff(interval.ticks(times)) == interval.count).all())
 
 
 def _are_years(numbers: Any) -> bool:
