@@ -238,8 +238,9 @@ def test_a_saved_model_and_a_published_one_answer_as_python_does(case, tmp_path)
     np.testing.assert_array_equal(opened(case.x), model(case.x))
     if not getattr(case, "can_be_published", True):
         return
-    path = ss_keras.publish(opened, tmp_path / "base", max_wait=7)
+    path = ss_keras.publish(opened, tmp_path / "base", max_wait=7, batch_requests=True)
     assert read_manifest(path)["max_wait"] == 7
+    assert read_manifest(path)["batch_requests"] is True
     export = tf.saved_model.load(path)
     np.testing.assert_equal(
         case.served(export.signatures["serving_default"]), case.in_python(model)

@@ -221,6 +221,14 @@ def test_a_model_that_is_made_anew_resumes_exactly_on_shuffled_arrays_with_dropo
     assert_same_step(fit("b"), fit("a"), 1e-6)
 
 
+def test_predict_refuses_an_id_out_of_range():
+    trainer = TwoPass(bigram())
+    trainer.compile(loss=LOSS)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="is not in"):
+        trainer.predict({"decoder_input": np.int32([[1, SIZE]])}, verbose=0)
+    assert trainer.jit_compile
+
+
 @pytest.mark.parametrize("make", [pytest.param(transformer, marks=slow), bigram])
 def test_a_saved_trainer_goes_on_as_the_one_in_memory(make, tmp_path):
     model = make()

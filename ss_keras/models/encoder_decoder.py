@@ -196,7 +196,9 @@ class EncoderDecoder(SequenceModel):
     def adapt_to(self, data: Any) -> None:
         lengths = set(map(len, data.rows))
         if self._padding.is_read and len(lengths) > _MAX_COMPILED_LENGTHS:
-            if len(data) < 2 * len(lengths) and user_layers.has_batch_statistics(self.encoder):
+            is_resumed = self.run and self.run.stored_identity
+            has_lone_rows = len(data) < 2 * len(lengths) and not is_resumed
+            if has_lone_rows and user_layers.has_batch_statistics(self.encoder):
                 raise self._padding.error(
                     data.rows,
                     "so a batch has rows of one length. Most would have one row, which is too few "
@@ -353,6 +355,7 @@ class EncoderDecoder(SequenceModel):
         verbose: bool | None = None,
         *,
         max_wait: float = MAX_WAIT,
+        batch_requests: bool = False,
         **options: Any,
     ) -> None:
         """Writes a SavedModel from `features`, or from their bytes, to `text`.
@@ -365,12 +368,14 @@ class EncoderDecoder(SequenceModel):
             format: Only `"tf_saved_model"`.
             verbose: Prints where it was written.
             max_wait: As in `Seq2Seq.export`.
+            batch_requests: As in `Seq2Seq.export`.
             **options: `beam_size`, `length_penalty` and `max_length`, as in `Seq2Seq.export`.
                 `preprocess`: a function of TensorFlow operations from one row's bytes, a scalar
                 string, to its features. The export then takes `input_bytes`.
                 `example`: bytes for that function. They are stored in the export, to warm it up.
         """
-        saved_model.write(self.make_signatures(**options), filepath, format, verbose, max_wait)
+        signatures = self.make_signatures(**options)
+        saved_model.write(signatures, filepath, format, verbose, max_wait, batch_requests)
 
     def identity(self) -> dict[str, Any]:
         identity, cell = super().identity(), self._given_cell()

@@ -279,6 +279,7 @@ class Forecaster(FeedbackModel):
         verbose: bool | None = None,
         *,
         max_wait: float = MAX_WAIT,
+        batch_requests: bool = False,
     ) -> None:
         """Writes a SavedModel from `history` to `forecast`, both float64 in the data's units.
 
@@ -290,8 +291,10 @@ class Forecaster(FeedbackModel):
             format: Only `"tf_saved_model"`.
             verbose: Prints where it was written.
             max_wait: As in `Seq2Seq.export`.
+            batch_requests: As in `Seq2Seq.export`.
         """
-        saved_model.write(self.make_signatures(), filepath, format, verbose, max_wait)
+        signatures = self.make_signatures()
+        saved_model.write(signatures, filepath, format, verbose, max_wait, batch_requests)
 
     def identity(self) -> dict[str, Any]:
         identity = super().identity()

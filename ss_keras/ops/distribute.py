@@ -14,7 +14,8 @@ import tensorflow as tf
 from ss_keras.errors import InputError
 
 T = TypeVar("T")
-_NVIDIA_DEVICE = "/dev/nvidiactl"
+# Either shows an NVIDIA driver: on Linux, and under WSL2.
+_NVIDIA_FILES = ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1")
 _ROLES = ("chief", "worker")
 
 
@@ -126,7 +127,8 @@ def has_gpu() -> bool:
 def unused_gpu_hint() -> str:
     """TensorFlow falls back on the CPU without a word if a CUDA library does not load."""
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if is_hidden or not os.path.exists(_NVIDIA_DEVICE) or tf.config.list_physical_devices("GPU"):
+    has_driver = any(map(os.path.exists, _NVIDIA_FILES))
+    if is_hidden or not has_driver or tf.config.list_physical_devices("GPU"):
         return ""
     return (
         ' This machine has an NVIDIA GPU that TensorFlow cannot use. Install "ss-keras[gpu]", or '

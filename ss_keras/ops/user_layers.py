@@ -70,8 +70,7 @@ def reseed(layer: keras.layers.Layer, key: tf.Tensor) -> None:
 
     A `.keras` file drops their states, and each replica would draw the same numbers.
     """
-    states = (x for x in layer.variables if x.name == "seed_generator_state")
-    for index, state in enumerate(states):
+    for index, state in enumerate(private_api.seed_states(layer)):
         seed = tf.cast(randomness.fold(key, -2, index) // 4, state.dtype)
         state.assign(tf.stack([seed, tf.zeros_like(seed)]))
 

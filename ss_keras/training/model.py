@@ -149,14 +149,12 @@ class FeedbackModel(keras.Model):
         self.check_batches(kwargs.get("validation_data"))
         if not self.compiled:
             raise InputError("Call `compile()` before `fit`.")
-        if made := origin.origin_of(x):
-            self.adapt_to(made.data)
-        if verbose != 0:
-            log.warning(self.describe_training())
         # The dataset shuffles itself, and Keras warns when asked to.
         kwargs.setdefault("shuffle", not isinstance(x, tf.data.Dataset))
         kwargs |= {"epochs": epochs, "verbose": verbose, "callbacks": callbacks}
         with planning.planned_run(self, x, kwargs) as run:
+            if verbose != 0:
+                log.warning(self.describe_training())
             kwargs |= {"epochs": run.epochs, "callbacks": run.callbacks}
             return super().fit(x, y, batch_size, **kwargs | {"initial_epoch": run.first_epoch})
 
@@ -166,6 +164,8 @@ class FeedbackModel(keras.Model):
         run.cleanup.callback(setattr, self, "run", None)
         run.cleanup.callback(private_api.forget_first_epoch, self)
         run.cleanup.callback(self._note_rate)
+        if run.origin:
+            self.adapt_to(run.origin.data)
         if run.has_schedule:
             run.cleanup.callback(self.sampling_flags.note_left_probability)
         else:
@@ -233,6 +233,12 @@ class FeedbackModel(keras.Model):
             return run_batches(iterator, run.steps_left if run else math.inf)
 
         self.train_function = train_function
+
+    def make_predict_function(self, force: bool = False) -> None:
+        # Not compiled: XLA would take an id that is out of range for the nearest one.
+        uses_xla, self.jit_compile = self.jit_compile, False
+        super().make_predict_function(force)
+        self.jit_compile = uses_xla
 
     def make_test_function(self, force: bool = False) -> None:
         # Not compiled: one pass would not repay it.

@@ -73,9 +73,8 @@ class TrainStep:
         self._model, self.objective = model, objective
         self.micro_batches, self.loss_weight = micro_batches, loss_weight
         self.trackers = [keras.metrics.Mean(objective.score_name)] if objective.score_name else []
-        # Keras lists the loss first, and then one metric that holds all that `compile` was given.
-        self._loss_tracker, *others = model.metrics
-        self._given_metrics = [metric for metric in others if metric.name == "compile_metrics"]
+        self._loss_tracker = model.metrics[0]  # Keras lists the loss first.
+        self._given_metrics = private_api.compiled_metrics(model)
         for metrics in self._given_metrics:
             if not metrics.built:
                 metrics.build(*objective.example())

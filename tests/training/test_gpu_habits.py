@@ -101,9 +101,11 @@ def test_each_replica_gets_a_usual_batch_if_the_corpus_can_spare_the_updates():
     assert counts[2] == pytest.approx(400, rel=0.1)
 
 
-def test_a_gpu_that_tensorflow_cannot_use_is_named(tmp_path, monkeypatch):
+@pytest.mark.parametrize("driver", ["/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1"])
+def test_a_gpu_that_tensorflow_cannot_use_is_named(driver, monkeypatch):
     monkeypatch.setattr(tf.config, "list_physical_devices", lambda _: [])
-    monkeypatch.setattr(distribute, "_NVIDIA_DEVICE", tmp_path)
+    exists = os.path.exists
+    monkeypatch.setattr(os.path, "exists", lambda path: path == driver or exists(path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     model = toy_forecaster()
     assert "ss-keras[gpu]" in model.describe_training()
