@@ -157,7 +157,8 @@ def _has_even_parts(frame: Any) -> bool:
     if times is None or not (times.is_monotonic_increasing and times.is_unique):
         return False
     interval = Interval.of([times := pd.DatetimeIndex(times)])
-    return bool((np.diff(interval.ticks(times)) == interval.count).all())
+    ticks = interval.ticks(times)
+    return ticks is not None and set(np.diff(ticks)) == {interval.count}
 
 
 def _are_years(numbers: Any) -> bool:

@@ -26,8 +26,9 @@ _LARGEST_FED = 30  # In a window's units. A true value beyond it is not fed.
 
 
 class Frame(NamedTuple):
-    """How each window's targets are scaled. All are float64 `[batch, 1, targets]`."""
+    """How each window's targets are scaled. All are float64, and most `[batch, 1, targets]`."""
 
+    context: tf.Tensor  # `[batch, context, targets]`, with gaps in place of its outliers
     center: tf.Tensor  # in the data's units
     unit: tf.Tensor  # likewise
     level: tf.Tensor  # the context's mean and its spread, which the scaled values no longer show
@@ -162,14 +163,8 @@ class Scaling(keras.layers.Layer):
         scaled = tf.where(seen.is_adapted > 0, near, scaled)
         return tf.concat([scaled, tf.cast(~is_known, tf.float64)], -1)
 
-    def frame(
-        self, context: tf.Tensor, places: list[int], window_scaling: str
-    ) -> tuple[Frame, tf.Tensor]:
-        """From the targets' context alone, `[batch, context, targets]`.
-
-        Returns:
-            The frame, and the context with gaps in place of its outliers.
-        """
+    def frame(self, context: tf.Tensor, places: list[int], window_scaling: str) -> Frame:
+        """From the targets' context alone, `[batch, context, targets]`."""
         mean, deviation, seen = self._read(places)
         is_adapted = seen.is_adapted > 0
         context = _gap_unless(tf.math.is_finite(context), _bounded(context, _LARGEST_VALUE))
@@ -193,13 +188,13 @@ class Scaling(keras.layers.Layer):
         level = tf.where(is_adapted, tf.clip_by_value(level, seen.lowest, seen.highest), level)
         spread = tf.clip_by_value(spread, seen.least_spread, seen.most_spread)
         spread, ones = tf.where(is_adapted, spread, floored), tf.ones_like(spread)
-        frame = Frame(
+        return Frame(
+            context=context,
             center=mean * ones if window_scaling == "none" else own_mean,
             unit=unit if window_scaling == "standardize" else deviation * ones,
             level=2 * tf.tanh(level / 2),
             spread=2 * tf.tanh(tf.math.log(spread) / 2),
         )
-        return frame, context
 
     def fed(self, truth: tf.Tensor, places: list[int]) -> tf.Tensor:
         """The scaled true future, with gaps in place of its outliers."""

@@ -114,10 +114,10 @@ class ForecastNetwork(keras.layers.Layer):
         self, x: dict[str, tf.Tensor], truth: tf.Tensor, forecast: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """The truth and the forecast for `x`, as a training loss compares them."""
-        frame, _ = self._frame(x)
+        frame = self._frame(x)
         return self.scaling.for_training(truth, forecast, self._targets, frame, x.get("moments"))
 
-    def _frame(self, x: dict[str, tf.Tensor]) -> tuple[Frame, tf.Tensor]:
+    def _frame(self, x: dict[str, tf.Tensor]) -> Frame:
         context = tf.gather(x["history"], self._targets, axis=2)
         return self.scaling.frame(context, self._targets, self.options.window_scaling)
 
@@ -134,12 +134,12 @@ class ForecastNetwork(keras.layers.Layer):
                 `[batch, decoder_steps]`. Without it, the decoder runs free.
             key: Fixes the dropout of a training step. With None there is none.
         """
-        options, (frame, context) = self.options, self._frame(x)
-        truth = self._unknown(context)
+        options, frame = self.options, self._frame(x)
+        truth = self._unknown(frame.context)
         if "truth" in x:
             truth = self.scaling.fed(frame.scale(x["truth"]), self._targets)
         # Each step is fed the values before those that it predicts, so the last are never fed.
-        values = self._by_step(tf.concat([frame.scale(context), truth], 1), float("nan"))[:-1]
+        values = self._by_step(tf.concat([frame.scale(frame.context), truth], 1), float("nan"))[:-1]
         values = self._to_sequences(values)
         flags = tf.zeros_like(values[:, :, :1])
         if "truth" in x:

@@ -46,12 +46,15 @@ def test_an_outlier_in_a_history_is_a_gap(spike):
 
 def test_a_new_level_and_a_regular_spike_are_no_outliers():
     moved = tf.constant(changed(WAVE, slice(-3, None), 5000)[None, -120:, None])
-    assert untrained(WAVE).network.scaling.frame(moved, [0], "standardize")[1].numpy().max() == 5000
+    assert (
+        untrained(WAVE).network.scaling.frame(moved, [0], "standardize").context.numpy().max()
+        == 5000
+    )
     spiky = changed(WAVE, slice(None, None, CONTEXT), 900)
-    frame, context = untrained(spiky).network.scaling.frame(
+    frame = untrained(spiky).network.scaling.frame(
         tf.constant(spiky[None, :CONTEXT, None]), [0], "standardize"
     )
-    assert context.numpy().max() == 900
+    assert frame.context.numpy().max() == 900
     assert frame.unit.numpy().item() == pytest.approx(spiky[:CONTEXT].std())
 
 
