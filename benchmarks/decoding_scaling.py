@@ -29,10 +29,10 @@ def peak_megabytes() -> float:
 
 def measure(path: Path, lines: list[str]) -> tuple[int, float, float]:
     """The output tokens, the seconds, and the added megabytes."""
-    from ss_keras.data.tokenizer import END_ID
     from ss_keras.errors import MAX_LENGTH
-    from ss_keras.models import keras_file
-    from ss_keras.serving.text_signatures import LENGTH_MARGIN
+    from ss_keras.text.signatures import LENGTH_MARGIN
+    from ss_keras.tokens.tokenizer import END_ID
+    from ss_keras.training import keras_file
 
     model = keras_file.load_model(path, dtype="float32", max_length=MAX_LENGTH)
     bias = model.decoder.output_bias.numpy()

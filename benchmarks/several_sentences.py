@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import ss_keras
-from ss_keras.models import keras_file
+from ss_keras.training import keras_file
 
 TIMED_LINES = 200
 

@@ -14,8 +14,8 @@ import records
 import study_text
 from study_text import BASELINE
 
-from ss_keras.data.significance import LEVEL, p_over_seeds
-from ss_keras.models.presets import LITTLE_TEXT_PAIRS
+from ss_keras.text.presets import LITTLE_TEXT_PAIRS
+from ss_keras.tokens.significance import LEVEL, p_over_seeds
 
 CONTROLS = (*study_text.CONTROLS, "input noise", "linear", "no feedback")
 MEASURES = {"accuracy": "right, %", "bleu": "BLEU", "symbol_error_rate": "symbol errors, %"}

@@ -7,16 +7,16 @@ softmax are each made at once, for all steps. It is written for one GRU layer, a
 
 import tensorflow as tf
 
-from ss_keras.layers.seams import Encoded
-from ss_keras.models.architecture import Architecture
-from ss_keras.models.decoder import RNNDecoder
-from ss_keras.models.sequence_model import SequenceModel
-from ss_keras.models.text_parts import text_parts
 from ss_keras.ops import randomness
 from ss_keras.ops.cross_entropy import Decoded
 from ss_keras.ops.scan import scan
 from ss_keras.ops.tensors import softmax
 from ss_keras.ops.weights import loop_invariant, project, rms_normalize
+from ss_keras.text.architecture import Architecture
+from ss_keras.text.parts import text_parts
+from ss_keras.tokens.decoder import RNNDecoder
+from ss_keras.tokens.interfaces import Encoded
+from ss_keras.tokens.sequence_model import SequenceModel
 
 
 def model_of_ids(sizes: tuple, a: Architecture, teacher_forced: bool, dtype=None) -> SequenceModel:

@@ -36,25 +36,25 @@ if not _is_the_command():
     from ss_keras.callbacks.checkpoint import Checkpoint
     from ss_keras.callbacks.run_length import RunLength
     from ss_keras.callbacks.scheduled_sampling import ScheduledSampling
-    from ss_keras.callbacks.translation_score import TranslationScore
     from ss_keras.cell import ScheduledSamplingCell
-    from ss_keras.data.corpus import Corpus
-    from ss_keras.data.scoring import score
-    from ss_keras.data.tokenizer import Tokenizer
     from ss_keras.errors import InputError
+    from ss_keras.features.encoder_decoder import EncoderDecoder
     from ss_keras.flags import SamplingFlags
+    from ss_keras.forecasting.forecaster import Forecaster
     from ss_keras.layers.attention import Attention
-    from ss_keras.models.encoder_decoder import EncoderDecoder
-    from ss_keras.models.forecaster import Forecaster
-    from ss_keras.models.seq2seq import Seq2Seq
     from ss_keras.ops.cpu_tuning import tune_for_cpu
+    from ss_keras.retrofit.two_pass import TwoPass
+    from ss_keras.runs.compare.comparison import compare
     from ss_keras.search import beam_search, greedy_search
     from ss_keras.serving.publishing import publish
-    from ss_keras.studies.comparison import compare
-    from ss_keras.studies.diagnosis import diagnose
+    from ss_keras.text.seq2seq import Seq2Seq
+    from ss_keras.tokens.corpus import Corpus
+    from ss_keras.tokens.diagnosis import diagnose
+    from ss_keras.tokens.scoring import score
+    from ss_keras.tokens.sentence_loss import SentenceLoss
+    from ss_keras.tokens.tokenizer import Tokenizer
+    from ss_keras.tokens.translation_score import TranslationScore
     from ss_keras.training.dataset_flags import append_flags
-    from ss_keras.training.sentence_loss import SentenceLoss
-    from ss_keras.two_pass import TwoPass
     from ss_keras.value_cell import ScheduledSamplingValueCell
 
 __all__ = [

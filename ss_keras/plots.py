@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ss_keras import schedules
-from ss_keras.data.series import chosen
-from ss_keras.data.windows import long_enough
 from ss_keras.errors import InputError, check_number
+from ss_keras.forecasting.series import chosen
+from ss_keras.forecasting.windows import long_enough
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -20,10 +20,10 @@ from toy_features import speech_encoder, words
 import ss_keras
 from ss_keras import feeding, schedules
 from ss_keras.callbacks import checkpoint_file
-from ss_keras.models import presets
 from ss_keras.runs import run_folder
-from ss_keras.serving import export_format, text_signatures
-from ss_keras.studies import comparison
+from ss_keras.runs.compare import comparison
+from ss_keras.serving import export_format
+from ss_keras.text import presets, signatures
 
 LINES = ["eins zwei", "fünf", "acht sieben drei eins", "", "neun ☃"]
 TOKENS = np.array([[1, 4, 3, 5], [1, 6, 0, 0]], "int32")
@@ -34,19 +34,19 @@ TRAIN = (
 )
 EPOCHS, SENTENCE_STEPS = 2, 2
 VERSIONS = {
-    "model": ss_keras.models.seq2seq.FORMAT_VERSION,
+    "model": ss_keras.text.seq2seq.FORMAT_VERSION,
     "run folder": run_folder.FORMAT_VERSION,
     "checkpoint": checkpoint_file.FORMAT_VERSION,
-    "export": text_signatures.FORMAT_VERSION,
+    "export": signatures.FORMAT_VERSION,
     "comparison": comparison.FORMAT_VERSION,
 }
 FORECASTER_VERSIONS = {
-    "model": ss_keras.models.forecaster.FORMAT_VERSION,
+    "model": ss_keras.forecasting.forecaster.FORMAT_VERSION,
     "export": export_format.FORMAT_VERSION,
 }
-RETROFIT_VERSIONS = {"two passes": ss_keras.two_pass.FORMAT_VERSION}
+RETROFIT_VERSIONS = {"two passes": ss_keras.retrofit.two_pass.FORMAT_VERSION}
 ENCODER_VERSIONS = {
-    "model": ss_keras.models.encoder_decoder.FORMAT_VERSION,
+    "model": ss_keras.features.encoder_decoder.FORMAT_VERSION,
     "export": export_format.FORMAT_VERSION,
 }
 FRAMES = np.float32(np.arange(24).reshape(2, 4, 3) % 5)

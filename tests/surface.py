@@ -7,8 +7,8 @@ import typer
 
 import ss_keras
 from ss_keras.cli import app
-from ss_keras.models import presets
 from ss_keras.runs import settings
+from ss_keras.text import presets
 
 # Keras's own protocols, which it calls and documents.
 PROTOCOLS = ("on_", "get_", "from_config", "compile_from_config", "set_model", "make_train")

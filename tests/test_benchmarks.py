@@ -20,8 +20,8 @@ from toy import randomize
 from toy_series import toy_frame
 
 import ss_keras
-from ss_keras.models import presets
-from ss_keras.models.architecture import Architecture
+from ss_keras.text import presets
+from ss_keras.text.architecture import Architecture
 from ss_keras.training.step import Batch
 
 

@@ -14,8 +14,9 @@ from store import EPOCHS, LINES, SENTENCE_STEPS, TRAIN, VERSIONS, compare, logit
 from toy import assert_same_weights, command, metrics, toy_files
 
 from ss_keras.callbacks import checkpoint_file
-from ss_keras.models import keras_file, presets
 from ss_keras.runs import runner
+from ss_keras.text import presets
+from ss_keras.training import keras_file
 from ss_keras.training.learning_rate import RateCurve
 
 STORED = Path(__file__).parent / "stored"

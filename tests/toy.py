@@ -9,7 +9,7 @@ import pytest
 
 import ss_keras
 from ss_keras.cli import app
-from ss_keras.models import keras_file
+from ss_keras.training import keras_file
 
 WORDS = {
     "eins": "one",

@@ -12,8 +12,8 @@ import sentencepiece
 import tensorflow as tf
 
 import ss_keras
-from ss_keras.data.learn_vocabulary import KINDS
-from ss_keras.data.sentences import Language, Splitter
+from ss_keras.text.sentences import Language, Splitter
+from ss_keras.tokens.learn_vocabulary import KINDS
 
 WORDS = ["ein", "Hund", "läuft", "über", "die", "große", "Wiese", "zwei", "Kinder", "spielen", "狗"]
 AWKWARD = [

@@ -17,8 +17,8 @@ import numpy as np
 
 from ss_keras.callbacks import checkpoint_file
 from ss_keras.errors import InputError, check_number, check_unchanged, local_path, log
-from ss_keras.models import keras_file
 from ss_keras.ops import distribute, files
+from ss_keras.training import keras_file
 from ss_keras.training.optimizer import updaters
 from ss_keras.training.run import Run
 from ss_keras.training.run_callbacks import RunCallback, Stage

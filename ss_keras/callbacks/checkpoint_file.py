@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ss_keras.errors import check_version
-from ss_keras.models import keras_file
 from ss_keras.ops.files import replacing
+from ss_keras.training import keras_file
 
 FORMAT_VERSION = 2
 FILE_NAME = "checkpoint.keras"

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import keras
 
 from ss_keras import schedules
-from ss_keras.data.corpus import Corpus
-from ss_keras.models.encoder_decoder import EncoderDecoder
-from ss_keras.models.forecast_network import ForecastNetwork
-from ss_keras.models.presets import LATE_SCHEDULE, LITTLE_TEXT_PAIRS, LITTLE_TEXT_SCHEDULE
-from ss_keras.models.seq2seq import Seq2Seq
+from ss_keras.features.encoder_decoder import EncoderDecoder
+from ss_keras.forecasting.network import ForecastNetwork
 from ss_keras.ops import private_api
+from ss_keras.text.presets import LATE_SCHEDULE, LITTLE_TEXT_PAIRS, LITTLE_TEXT_SCHEDULE
+from ss_keras.text.seq2seq import Seq2Seq
+from ss_keras.tokens.corpus import Corpus
 from ss_keras.training.run import Run
 from ss_keras.value_cell import ScheduledSamplingValueCell
 

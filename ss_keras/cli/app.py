@@ -21,13 +21,13 @@ import typer
 from ss_keras import __version__
 from ss_keras.cli.messages import Messages
 from ss_keras.cli.startup import load_tensorflow
-from ss_keras.data.corpus import Corpus, read_lines
-from ss_keras.data.corpus.lines import MAX_LINE_CHARACTERS, read_file
-from ss_keras.data.scoring import mark_merged, score
 from ss_keras.errors import MAX_BEAM_SIZE, MAX_WAIT, InputError, log
 from ss_keras.runs.merge_settings import overlay, recipe_settings, settings_for
 from ss_keras.runs.settings import DATA, Pairs, Settings, flag
 from ss_keras.runs.settings_file import read_toml
+from ss_keras.tokens.corpus import Corpus, read_lines
+from ss_keras.tokens.corpus.lines import MAX_LINE_CHARACTERS, read_file
+from ss_keras.tokens.scoring import mark_merged, score
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -133,8 +133,8 @@ def _show_first_pair(corpus: Corpus) -> None:
 
 def _open(model: Path) -> Any:
     load_tensorflow()
-    from ss_keras.models import keras_file
     from ss_keras.runs import run_folder
+    from ss_keras.training import keras_file
 
     return keras_file.load_model(run_folder.model_path(model), dtype="float32")
 
@@ -199,8 +199,8 @@ def compare(
     _show_first_pair(corpus)
     test_corpus = files.read("test_", test) if any(test) else None
     load_tensorflow()
+    from ss_keras.runs.compare import comparison, comparison_report
     from ss_keras.runs.defaults import Defaults
-    from ss_keras.studies import comparison, comparison_report
 
     data = (corpus, valid) if valid else Defaults().hold_out(corpus)
     results = comparison.compare(
@@ -224,7 +224,7 @@ def diagnose(
         raise InputError(f"--plot takes a .png, .svg or .pdf file, not {plot}.")
     corpus, opened = Pairs(**options).read(), _open(model)
     from ss_keras import plots
-    from ss_keras.studies import diagnosis
+    from ss_keras.tokens import diagnosis
 
     results = diagnosis.diagnose(opened, corpus, max_pairs=max_pairs)
     print(json.dumps(results) if as_json else diagnosis.text(results))

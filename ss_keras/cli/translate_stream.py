@@ -11,9 +11,10 @@ import numpy as np
 import tensorflow as tf
 
 from ss_keras.errors import InputError
-from ss_keras.models import keras_file
 from ss_keras.runs import run_folder
-from ss_keras.serving import export_format, publishing, saved_model, translating
+from ss_keras.serving import export_format, publishing, saved_model
+from ss_keras.text import translating
+from ss_keras.training import keras_file
 
 _CHUNK_LINES = 2000
 

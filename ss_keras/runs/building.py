@@ -3,14 +3,15 @@
 from typing import Any
 
 from ss_keras import feeding, schedules
-from ss_keras.data.corpus import Corpus
-from ss_keras.models import architecture, keras_file
-from ss_keras.models.seq2seq import Seq2Seq
 from ss_keras.runs import run_folder
 from ss_keras.runs.defaults import Defaults
 from ss_keras.runs.settings import ADJUSTABLE, PRECISIONS, SHAPE, VOCABULARY, Settings
+from ss_keras.text import architecture
+from ss_keras.text.seq2seq import Seq2Seq
+from ss_keras.tokens.corpus import Corpus
+from ss_keras.tokens.sentence_loss import SentenceLoss
+from ss_keras.training import keras_file
 from ss_keras.training.optimizer import RunAdam
-from ss_keras.training.sentence_loss import SentenceLoss
 
 _FEEDS: dict[str, Any] = {
     "argmax": feeding.Argmax,

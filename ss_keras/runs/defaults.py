@@ -6,10 +6,10 @@ import statistics
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ss_keras.data import scoring, significance, text_kind
-from ss_keras.data.corpus import Corpus
-from ss_keras.models import presets, text_fitting
 from ss_keras.runs.settings import LENGTHS, Settings
+from ss_keras.text import corpus_defaults, presets
+from ss_keras.tokens import scoring, significance, text_kind
+from ss_keras.tokens.corpus import Corpus
 
 _EPOCHS, _MOST_EPOCHS = 12, 60
 # For so few words that a model learns them by heart. Heavy sampling and dropout slow the learning.
@@ -74,7 +74,7 @@ class Defaults:
                 least_held_out=significance.FEW_ROWS,
             )
         given = settings.source_vocabulary, settings.target_vocabulary
-        _, kind = text_fitting.vocabulary_kinds(
+        _, kind = corpus_defaults.vocabulary_kinds(
             corpus, preset, given, bool(settings.shared_vocabulary), settings.vocabulary_size
         )
         kind = kind if kind in _COUNT_TOKENS else "subwords"  # It is a SentencePiece file.

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ss_keras.errors import InputError, did_you_mean
-from ss_keras.models.presets import LATE_SCHEDULE, PRESETS, Preset
 from ss_keras.runs.settings import (
     ALTERNATIVES,
     DATA,
@@ -18,6 +17,7 @@ from ss_keras.runs.settings import (
     as_choice,
     flag,
 )
+from ss_keras.text.presets import LATE_SCHEDULE, PRESETS, Preset
 
 _COMPARED_SENTENCE_STEPS = 300
 

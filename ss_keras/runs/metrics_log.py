@@ -9,14 +9,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from ss_keras.callbacks.translation_score import TranslationScore
-from ss_keras.data.corpus import Corpus
-from ss_keras.data.scoring import MONITORS
 from ss_keras.errors import log
 from ss_keras.ops import distribute, files
 from ss_keras.runs import progress_bar, run_folder
 from ss_keras.runs.defaults import Defaults
 from ss_keras.runs.settings import Settings
+from ss_keras.tokens.corpus import Corpus
+from ss_keras.tokens.scoring import MONITORS
+from ss_keras.tokens.translation_score import TranslationScore
 
 _SAMPLES = 5
 _STEPS_BETWEEN_POINTS = 20

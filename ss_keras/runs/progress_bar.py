@@ -9,9 +9,9 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from ss_keras.data.batching import MAX_BUCKETS
+from ss_keras.text.batching import MAX_BUCKETS
+from ss_keras.tokens.sentence_loss import SentenceObjective
 from ss_keras.training.run_callbacks import RunCallback
-from ss_keras.training.sentence_loss import SentenceObjective
 
 # Where there is no terminal, as in a log file, a line is written this often.
 _SECONDS_BETWEEN_LINES = 30

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from ss_keras.callbacks import checkpoint_file
-from ss_keras.data.corpus import Corpus
 from ss_keras.errors import InputError, check_unchanged, check_version
 from ss_keras.ops.files import replacing
 from ss_keras.runs import migrations
 from ss_keras.runs.defaults import Defaults
 from ss_keras.runs.settings import LENGTHS, Settings, flag
+from ss_keras.tokens.corpus import Corpus
 
 FORMAT_VERSION = 2
 MANIFEST, MODEL, METRICS, TENSORBOARD = "run.json", "model.keras", "metrics.jsonl", "tensorboard"

@@ -10,10 +10,7 @@ import tensorflow as tf
 
 from ss_keras.callbacks import checkpoint, checkpoint_file
 from ss_keras.callbacks.scheduled_sampling import ScheduledSampling
-from ss_keras.data.corpus import Corpus
 from ss_keras.errors import InputError, log
-from ss_keras.models import keras_file
-from ss_keras.models.seq2seq import Seq2Seq
 from ss_keras.ops import distribute, files
 from ss_keras.runs import building, run_folder
 from ss_keras.runs.defaults import Defaults
@@ -21,6 +18,9 @@ from ss_keras.runs.metrics_log import Recorder
 from ss_keras.runs.progress_bar import ProgressBar
 from ss_keras.runs.settings import SHAPE, Settings, flag
 from ss_keras.runs.time_limit import PhaseLength
+from ss_keras.text.seq2seq import Seq2Seq
+from ss_keras.tokens.corpus import Corpus
+from ss_keras.training import keras_file
 
 
 class Trained(NamedTuple):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ss_keras.callbacks.run_length import RunLength
-from ss_keras.callbacks.translation_score import TranslationScore
+from ss_keras.tokens.translation_score import TranslationScore
 from ss_keras.training.run import Run
 
 # Saving the last checkpoint, and leaving the process.

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from ss_keras.errors import InputError, check_choice, check_version
-from ss_keras.serving.decoding import Decoding
+from ss_keras.tokens.decoding import Decoding
 
 # Version 2 added the `kind`.
 FORMAT_VERSION = 2

@@ -15,7 +15,7 @@ from ss_keras.errors import MAX_WAIT, InputError
 from ss_keras.ops import distribute
 from ss_keras.serving import export_folders, saved_model, verification
 from ss_keras.serving.export_folders import as_folder, numbered, os_errors
-from ss_keras.serving.merging import Queues
+from ss_keras.serving.queues import Queues
 
 gfile = tf.io.gfile
 

@@ -10,7 +10,6 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf import saved_model_pb2
 
-from ss_keras.data.tokenizer import text_ops
 from ss_keras.serving.export_format import (
     GRAPH,
     WARM_UP,
@@ -19,6 +18,7 @@ from ss_keras.serving.export_format import (
     read_manifest,
     reason,
 )
+from ss_keras.tokens.tokenizer import text_ops
 
 gfile = tf.io.gfile
 

@@ -7,10 +7,10 @@ import numpy as np
 import tensorflow as tf
 
 from ss_keras import schedules
-from ss_keras.data import origin
 from ss_keras.errors import MAX_SEED, InputError, check_choice, check_number
 from ss_keras.flags import eligible_positions, toss
 from ss_keras.ops import randomness
+from ss_keras.training import metadata
 from ss_keras.training.run import Run
 from ss_keras.training.run_callbacks import RunCallback
 
@@ -129,4 +129,4 @@ def append_flags(
         return (x, *rest) if rest else x
 
     flagged = dataset.map(tf.autograph.experimental.do_not_convert(extend))
-    return origin.attach(flagged, count, origin.origin_of(dataset))
+    return metadata.attach(flagged, count, metadata.origin_of(dataset))

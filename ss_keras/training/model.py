@@ -8,11 +8,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ss_keras.data import origin
-from ss_keras.data.corpus import Corpus
 from ss_keras.errors import InputError, check_number, log
 from ss_keras.flags import SamplingFlags
 from ss_keras.ops import cpu_tuning, distribute, private_api, user_layers
+from ss_keras.tokens.corpus import Corpus
 from ss_keras.training import batch_loop, freezing, planning
 from ss_keras.training.optimizer import RunAdam, updaters
 from ss_keras.training.run import Run

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from ss_keras.data import origin
+from ss_keras.training import metadata
 from ss_keras.training.averaging import showing_averages
 from ss_keras.training.dataset_flags import FlagCount
 from ss_keras.training.learning_rate import RateCurve
@@ -18,13 +18,13 @@ from ss_keras.training.run_callbacks import Clock, RunCallback, Stage, stage_of
 @contextlib.contextmanager
 def planned_run(model: keras.Model, x: Any, options: dict[str, Any]) -> Iterator[Run]:
     """The run that `fit(x, **options)` asks for. What it holds is released even after an error."""
-    run = Run(origin=origin.origin_of(x), first_epoch=options.get("initial_epoch", 0))
+    run = Run(origin=metadata.origin_of(x), first_epoch=options.get("initial_epoch", 0))
     run.has_fixed_epochs = options.get("steps_per_epoch") is not None
     given = options["callbacks"]
     callbacks = [RateCurve(), *keras.tree.flatten(getattr(given, "callbacks", given) or [])]
     if Stage.CLOCK not in map(stage_of, callbacks):
         callbacks.append(Clock())
-    if count := origin.find_note(x, FlagCount):
+    if count := metadata.find_note(x, FlagCount):
         callbacks.append(count)
     with run.cleanup:
         run.callbacks = sorted(callbacks, key=stage_of)

@@ -9,10 +9,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ss_keras.data.origin import Origin
 from ss_keras.errors import InputError, log
 from ss_keras.flags import Counts
 from ss_keras.ops import distribute
+from ss_keras.training.metadata import Origin
 
 # The epochs of a run that only its steps or its minutes end.
 ENDLESS = 10**9

@@ -16,9 +16,9 @@ from toy import toy_corpus, toy_model
 
 import ss_keras
 from ss_keras import InputError
-from ss_keras.data.scoring import MONITORS
-from ss_keras.models import keras_file
 from ss_keras.ops.files import locking
+from ss_keras.tokens.scoring import MONITORS
+from ss_keras.training import keras_file
 
 
 class At(keras.callbacks.Callback):
@@ -233,7 +233,7 @@ def test_the_best_model_and_the_patience_outlast_a_crash(run, tmp_path, monkeypa
         options = {"every_steps": 2, "monitor": "bleu", "patience": 3, "best_path": best}
         return ss_keras.TranslationScore(toy_corpus(2), **options)
 
-    monkeypatch.setattr("ss_keras.callbacks.translation_score.score", scripted)
+    monkeypatch.setattr("ss_keras.tokens.translation_score.score", scripted)
     with pytest.raises(MemoryError):
         run(tmp_path, scoring(), At(8, crash))
     run(tmp_path, scoring())
@@ -290,7 +290,7 @@ def test_a_second_fit_goes_on_from_the_datasets_own_count(run, tmp_path):
 def test_a_run_whose_batches_are_now_cut_otherwise_goes_on(run, tmp_path, monkeypatch, caplog):
     with pytest.raises(MemoryError):
         run(tmp_path, At(8, crash))
-    monkeypatch.setattr("ss_keras.data.batching.BATCHES_PER_BUCKET", 1)
+    monkeypatch.setattr("ss_keras.text.batching.BATCHES_PER_BUCKET", 1)
     dataset = run.model.make_dataset(toy_corpus(40), batch_size=8)
     run(tmp_path, dataset=dataset)
     assert f"had 5 batches and now has {len(dataset)}" in caplog.text

@@ -9,12 +9,12 @@ from toy import toy_corpus, toy_model
 
 import ss_keras
 from ss_keras.callbacks import default_schedule
-from ss_keras.data.origin import origin_of
-from ss_keras.models.presets import LITTLE_TEXT_PAIRS
 from ss_keras.runs import building
 from ss_keras.runs.defaults import Defaults
 from ss_keras.runs.settings import Settings
 from ss_keras.schedules import Constant, Linear
+from ss_keras.text.presets import LITTLE_TEXT_PAIRS
+from ss_keras.training.metadata import origin_of
 from ss_keras.training.run import Run
 
 QUARTER, LATE = repr(Constant(0.25)), repr(Linear(0.85, start=0.6))

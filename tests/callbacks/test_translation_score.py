@@ -8,7 +8,7 @@ import pytest
 from toy import toy_corpus, toy_model
 
 import ss_keras
-from ss_keras.data.scoring import MONITORS
+from ss_keras.tokens.scoring import MONITORS
 
 
 @pytest.mark.parametrize(
@@ -20,7 +20,7 @@ def test_every_epoch_logs_a_score_and_a_monitor_gets_a_new_one(
     def step_as_score(*_):
         return types.SimpleNamespace(**dict.fromkeys([*MONITORS, "length_ratio"], model.run.step))
 
-    monkeypatch.setattr("ss_keras.callbacks.translation_score.score", step_as_score)
+    monkeypatch.setattr("ss_keras.tokens.translation_score.score", step_as_score)
     monkeypatch.setattr(ss_keras.Seq2Seq, "write_for", lambda *_: [])
     model = toy_model(corpus := toy_corpus(4))
     model.compile(run_eagerly=True)

@@ -8,7 +8,7 @@ import pytest
 from toy import WORDS, toy_model
 
 from ss_keras import Corpus, InputError
-from ss_keras.data.batching import MAX_BUCKETS, permute
+from ss_keras.text.batching import MAX_BUCKETS, permute
 
 
 @pytest.fixture(scope="module")

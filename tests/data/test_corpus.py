@@ -17,8 +17,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ss_keras.data.corpus import MAX_LINE_CHARACTERS, Corpus, read_lines
 from ss_keras.errors import InputError
+from ss_keras.tokens.corpus import MAX_LINE_CHARACTERS, Corpus, read_lines
 
 PAIRS = [("Tür", "door"), ("NULL", "NA"), ("Ein Hund.", "A dog.")]
 SOURCE = "Tür\nNULL\nEin Hund.\n"

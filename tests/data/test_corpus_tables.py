@@ -14,8 +14,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ss_keras.data.corpus import Corpus
 from ss_keras.errors import InputError
+from ss_keras.tokens.corpus import Corpus
 
 PAIRS = [("Tür, zu", "door"), ("NULL", "NA")]
 TSV = "Tür, zu\tdoor\nNULL\tNA\n"

@@ -7,8 +7,8 @@ import tensorflow as tf
 from toy_features import toy_features
 
 from ss_keras import InputError, Tokenizer
-from ss_keras.data.feature_batches import FeatureBatches
-from ss_keras.data.features import Examples, FeatureSpec
+from ss_keras.features.feature_batches import FeatureBatches
+from ss_keras.features.feature_spec import Examples, FeatureSpec
 
 ROWS = np.arange(6.0).reshape(2, 3)
 

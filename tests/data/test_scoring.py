@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 import sacrebleu
 
-from ss_keras.data.scoring import score
 from ss_keras.errors import InputError
+from ss_keras.tokens.scoring import score
 
 TRANSLATIONS = ["A dog runs over the green grass.", "two men sit on a bench."]
 REFERENCES = ["A dog runs across the green grass.", "Two men sit on a long bench."]

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from toy_sentences import PAIRS, paragraphs
 
-from ss_keras.data.sentences import Language, Splitter
+from ss_keras.text.sentences import Language, Splitter
 
 SOURCES = [source for source, _ in PAIRS]
 GERMAN = Language.learn([*SOURCES, *["Ein Hund rennt entspr. Regeln."] * 2, *["A St Art"] * 5])

@@ -9,10 +9,10 @@ import pandas as pd
 import pytest
 
 from ss_keras import InputError
-from ss_keras.data.histories import Histories
-from ss_keras.data.moments import statistics
-from ss_keras.data.series import Columns
-from ss_keras.data.windows import Windows
+from ss_keras.forecasting.histories import Histories
+from ss_keras.forecasting.moments import statistics
+from ss_keras.forecasting.series import Columns
+from ss_keras.forecasting.windows import Windows
 
 HOURS = pd.date_range("2024-01-01", periods=20, freq="h")
 FRAME = pd.DataFrame({"a": np.arange(20), "b": np.arange(20.0) * 2}, HOURS)

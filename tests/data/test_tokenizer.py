@@ -11,8 +11,8 @@ import sentencepiece
 import tensorflow as tf
 
 import ss_keras
-from ss_keras.data.learn_vocabulary import KINDS, make_tokenizer
-from ss_keras.data.tokenizer import END_ID, NUM_RESERVED, PADDING_ID, START_ID, Tokenizer
+from ss_keras.tokens.learn_vocabulary import KINDS, make_tokenizer
+from ss_keras.tokens.tokenizer import END_ID, NUM_RESERVED, PADDING_ID, START_ID, Tokenizer
 
 SENTENCES = [
     "Ein Hund rennt über die Wiese.",

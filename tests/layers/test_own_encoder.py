@@ -8,8 +8,8 @@ from keras import layers
 from toy import randomize
 
 from ss_keras import InputError
-from ss_keras.data.features import FeatureSpec
-from ss_keras.layers import own_encoder
+from ss_keras.features import custom_encoder
+from ss_keras.features.feature_spec import FeatureSpec
 
 LENGTHS = np.int32([13, 6, 11])
 
@@ -85,13 +85,15 @@ MASKED = {
 def test_a_row_has_the_states_that_it_has_alone(name):
     shape, make = MASKED[name]
     encoder = keras.Sequential(make())
-    spec, _ = own_encoder.build(encoder, FeatureSpec((13, *shape), "float32"), may_vary=True)
+    spec, _ = custom_encoder.build(encoder, FeatureSpec((13, *shape), "float32"), may_vary=True)
     assert spec.shape == (None, *shape)
     randomize(encoder)
     before = [x.call for x in encoder.layers]
     batch = np.float32(np.random.default_rng(0).integers(9, size=(3, 13, *shape)))
     inputs = [spec.tensor(), tf.TensorSpec([None], tf.int32)]
-    encode = tf.function(lambda *x: own_encoder.encode(encoder, *x, False), inputs, autograph=False)
+    encode = tf.function(
+        lambda *x: custom_encoder.encode(encoder, *x, False), inputs, autograph=False
+    )
     states, mask = encode(batch, LENGTHS)
     assert before == [x.call for x in encoder.layers]
     for row, length in enumerate(LENGTHS):
@@ -101,14 +103,14 @@ def test_a_row_has_the_states_that_it_has_alone(name):
 
 def test_where_no_mask_comes_out_a_row_has_its_share_of_the_positions():
     encoder = layers.Lambda(lambda x: x[:, ::3])
-    _, mask = own_encoder.encode(encoder, tf.ones([3, 12, 2]), tf.constant([12, 7, 0]), False)
+    _, mask = custom_encoder.encode(encoder, tf.ones([3, 12, 2]), tf.constant([12, 7, 0]), False)
     assert mask.numpy().sum(1).tolist() == [4, 3, 0]
 
 
 def test_a_length_that_the_layers_need_stays_fixed():
     encoder = keras.Sequential([layers.Conv1D(2, 2), layers.Flatten(), layers.Dense(5)])
     spec = FeatureSpec((6, 3), "float32")
-    assert own_encoder.build(encoder, spec, may_vary=True) == (spec, 5)
+    assert custom_encoder.build(encoder, spec, may_vary=True) == (spec, 5)
 
 
 @pytest.mark.filterwarnings("ignore:.*unbuilt state")
@@ -123,25 +125,25 @@ def test_a_sequential_inside_the_encoder_gets_the_length_that_it_needs(outer):
             )
         ],
     ):
-        assert own_encoder.build(encoder := outer(chain), spec, may_vary=True) == (spec, 5)
-        assert own_encoder.encode(encoder, tf.ones([2, 6, 3]), None, False)[0].shape == (2, 1, 5)
+        assert custom_encoder.build(encoder := outer(chain), spec, may_vary=True) == (spec, 5)
+        assert custom_encoder.encode(encoder, tf.ones([2, 6, 3]), None, False)[0].shape == (2, 1, 5)
 
 
 @pytest.mark.parametrize("synchronized", [False, True])
 def test_batch_statistics_leave_the_padding_out_after_a_layer_has_dropped_the_mask(synchronized):
     normalize = layers.BatchNormalization(beta_initializer="ones", synchronized=synchronized)
     encoder = keras.Sequential([layers.Lambda(lambda x: x + 1), normalize])
-    own_encoder.build(encoder, FeatureSpec((None, 2), "float32"), False)
+    custom_encoder.build(encoder, FeatureSpec((None, 2), "float32"), False)
     padded = tf.constant([[[2.0, 9.0], [6.0, 5.0], [0.0, 0.0]]])
-    states, _ = own_encoder.encode(encoder, padded, tf.constant([2]), True)
+    states, _ = custom_encoder.encode(encoder, padded, tf.constant([2]), True)
     np.testing.assert_allclose(states[0, :2], [[0, 2], [2, 0]], atol=1e-3)
 
 
 def test_an_encoder_that_gives_no_states_is_refused():
     spec = FeatureSpec((None, 3), "float32")
     with pytest.raises(InputError, match="must give one tensor"):
-        own_encoder.build(layers.GRU(2, return_state=True), spec, False)
+        custom_encoder.build(layers.GRU(2, return_state=True), spec, False)
     with pytest.raises(InputError, match=r"cannot take rows of float32 \[any length, 3\]"):
-        own_encoder.build(layers.Conv2D(2, 2), spec, False)
+        custom_encoder.build(layers.Conv2D(2, 2), spec, False)
     with pytest.raises(InputError, match="stateful"):
-        own_encoder.declared_features(layers.GRU(2, stateful=True))
+        custom_encoder.declared_features(layers.GRU(2, stateful=True))

@@ -5,10 +5,10 @@ import pytest
 from toy import toy_corpus
 
 import ss_keras
-from ss_keras.models import presets
-from ss_keras.models.architecture import Architecture
 from ss_keras.runs.merge_settings import as_flags, recipe_settings, settings_for
 from ss_keras.runs.settings import Settings
+from ss_keras.text import presets
+from ss_keras.text.architecture import Architecture
 
 RUN = {
     "epochs": 30,

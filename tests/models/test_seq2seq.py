@@ -12,7 +12,7 @@ from toy import randomize, toy_corpus, toy_model, toy_pairs
 
 import ss_keras
 from ss_keras import InputError
-from ss_keras.models import keras_file
+from ss_keras.training import keras_file
 
 SOURCES, TARGETS = map(list, zip(*toy_pairs(30, seed=1), strict=True))
 

@@ -20,7 +20,7 @@ from toy import randomize, toy_corpus, toy_model
 
 import ss_keras
 from ss_keras.layers import rnn_cells
-from ss_keras.models.architecture import Architecture
+from ss_keras.text.architecture import Architecture
 
 
 def test_dropout_is_only_for_training_and_follows_the_seed():

@@ -10,13 +10,14 @@ import pytest
 from toy import command, metrics, toy_corpus, toy_model
 
 import ss_keras
-from ss_keras.data import text_kind
-from ss_keras.data.scoring import MONITORS
-from ss_keras.models import keras_file, presets
 from ss_keras.runs import building
+from ss_keras.runs.compare.shared_runs import Runs
 from ss_keras.runs.defaults import Defaults
 from ss_keras.runs.settings import Settings
-from ss_keras.studies.shared_runs import Runs
+from ss_keras.text import presets
+from ss_keras.tokens import text_kind
+from ss_keras.tokens.scoring import MONITORS
+from ss_keras.training import keras_file
 
 
 def word(rng, letters=string.ascii_lowercase):
@@ -134,8 +135,8 @@ def test_a_run_says_what_it_chose_and_keeps_it_when_the_defaults_change(
         return types.SimpleNamespace(**dict.fromkeys([*MONITORS, "length_ratio"], next(errors)))
 
     errors = iter(range(50, 60))
-    monkeypatch.setattr("ss_keras.callbacks.translation_score.score", scripted)
-    monkeypatch.setattr("ss_keras.data.significance.p_value", lambda *_: 0.5)
+    monkeypatch.setattr("ss_keras.tokens.translation_score.score", scripted)
+    monkeypatch.setattr("ss_keras.tokens.significance.p_value", lambda *_: 0.5)
     rows = [f"{a}\t{b}\n" for a, b in made("forms", 20)]
     (tmp_path / "a.tsv").write_text("".join(["lemma\tform\n", *rows]))
     run = tmp_path / "run"

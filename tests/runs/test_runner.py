@@ -15,12 +15,13 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from toy import TINY, assert_same_weights, command, metrics, toy_files, toy_model
 
 import ss_keras
-from ss_keras.data.scoring import MONITORS
-from ss_keras.models import keras_file, presets
 from ss_keras.ops.files import locking
 from ss_keras.runs import run_folder
 from ss_keras.runs.defaults import Defaults
 from ss_keras.runs.settings import Settings
+from ss_keras.text import presets
+from ss_keras.tokens.scoring import MONITORS
+from ss_keras.training import keras_file
 
 pytestmark = pytest.mark.slow
 
@@ -166,7 +167,7 @@ def test_a_lost_best_model_is_written_again_or_named(train, tmp_path, monkeypatc
         return types.SimpleNamespace(**dict.fromkeys([*MONITORS, "length_ratio"], next(errors)))
 
     errors, best = iter([5, 6, 7]), tmp_path / "model.keras"
-    monkeypatch.setattr("ss_keras.callbacks.translation_score.score", scripted)
+    monkeypatch.setattr("ss_keras.tokens.translation_score.score", scripted)
     run = (*train, "--averaging", 0.5, "--patience", 1, "--output", tmp_path)
     assert command(*run, "--epochs", 1) == 0
     whole = shutil.copy(best, tmp_path / "whole.keras")

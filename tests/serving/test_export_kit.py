@@ -22,7 +22,7 @@ from tensorflow_serving.config.model_server_config_pb2 import ModelServerConfig
 from toy import toy_pairs
 
 from ss_keras.serving import saved_model
-from ss_keras.serving.overload import MAX_WAITING
+from ss_keras.serving.admission import MAX_WAITING
 from ss_keras.serving.row_parts import MAX_ROWS
 
 ROOT = Path(__file__).parents[2]

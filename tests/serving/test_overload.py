@@ -12,10 +12,10 @@ import pytest
 import tensorflow as tf
 
 import ss_keras
+from ss_keras.serving.admission import MAX_WAITING
 from ss_keras.serving.export_format import read_manifest
-from ss_keras.serving.merging import THREADS, Queues
-from ss_keras.serving.overload import MAX_WAITING
 from ss_keras.serving.publishing import verify
+from ss_keras.serving.queues import THREADS, Queues
 from ss_keras.serving.row_parts import MAX_ROWS
 
 FOR_EVER = 1e6

@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 from toy_server import served
 
-from ss_keras.serving.merging import Queues
+from ss_keras.serving.queues import Queues
 from ss_keras.serving.row_parts import in_parts
 
 

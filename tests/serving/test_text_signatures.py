@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from toy import WORDS, randomize, toy_model
 
 from ss_keras import InputError
-from ss_keras.models.architecture import Architecture
 from ss_keras.search import NO_SCORE
 from ss_keras.serving.row_parts import MAX_ROWS
-from ss_keras.serving.text_signatures import MAX_INPUT_BYTES, Decoding, TextSignatures
+from ss_keras.text.architecture import Architecture
+from ss_keras.text.signatures import MAX_INPUT_BYTES, Decoding, TextSignatures
 
 NAMES = ["serving_default", "greedy", "n_best", "score", "align"]
 LIMIT, BEAM = 12, 3

@@ -12,13 +12,13 @@ import numpy as np
 import pytest
 from toy import TINY, assert_same_weights, command, toy_corpus, toy_pairs
 
-from ss_keras.data import significance
 from ss_keras.errors import InputError
-from ss_keras.models import keras_file
 from ss_keras.runs import runner, settings
+from ss_keras.runs.compare import comparison, comparison_report, shared_runs
 from ss_keras.runs.defaults import Defaults
 from ss_keras.runs.merge_settings import recipe_settings
-from ss_keras.studies import comparison, comparison_report, shared_runs
+from ss_keras.tokens import significance
+from ss_keras.training import keras_file
 
 MARKUP = "<script>alert(1)</script><img/src=x>&amp;"
 RECIPES = {

@@ -4,7 +4,7 @@ from toy import toy_corpus, toy_pairs
 
 import ss_keras
 from ss_keras import InputError, plots, schedules
-from ss_keras.studies import diagnosis
+from ss_keras.tokens import diagnosis
 
 
 @pytest.fixture(scope="module")

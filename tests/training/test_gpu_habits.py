@@ -14,9 +14,9 @@ from toy import toy_corpus, toy_model
 from toy_series import toy_forecaster, toy_frame
 
 import ss_keras
-from ss_keras.data.batching import Batches
 from ss_keras.ops import distribute
 from ss_keras.runs.progress_bar import ProgressBar
+from ss_keras.text.batching import Batches
 
 CORPUS = toy_corpus(40)
 

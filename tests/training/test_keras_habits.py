@@ -8,8 +8,9 @@ import pytest
 from toy import assert_same_weights, toy_corpus, toy_model
 
 import ss_keras
-from ss_keras.data.scoring import MONITORS
-from ss_keras.models import keras_file, presets
+from ss_keras.text import presets
+from ss_keras.tokens.scoring import MONITORS
+from ss_keras.training import keras_file
 
 
 @pytest.mark.parametrize("before_compile", [True, False])
@@ -110,7 +111,7 @@ def test_on_few_rows_the_loss_can_show_what_the_score_hides(
     monkeypatch.setattr(type(trained), "pair_losses", lambda *_: [next(losses)] * rows)
     monkeypatch.setattr(keras_file, "save_model", lambda *_: saved.append(True))
     monkeypatch.setattr(
-        "ss_keras.callbacks.translation_score.score",
+        "ss_keras.tokens.translation_score.score",
         lambda *_: SimpleNamespace(**dict.fromkeys([*MONITORS, "length_ratio"], next(scores))),
     )
     callback = ss_keras.TranslationScore(valid, monitor="bleu", best_path=tmp_path / "best.keras")

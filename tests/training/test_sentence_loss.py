@@ -14,8 +14,8 @@ from toy import toy_model
 
 import ss_keras
 from ss_keras import InputError, SentenceLoss
-from ss_keras.data.tokenizer import END_ID, START_ID
-from ss_keras.training import rewards
+from ss_keras.tokens import rewards
+from ss_keras.tokens.tokenizer import END_ID, START_ID
 
 
 def overlap(sample, reference):

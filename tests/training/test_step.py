@@ -8,8 +8,8 @@ from token_batch import FLAGS, TARGET, BagEncoder, X, assert_close, make, step_g
 from toy import randomize
 
 from ss_keras import Attention, feeding
-from ss_keras.models.decoder import RNNDecoder
-from ss_keras.models.sequence_model import SequenceModel
+from ss_keras.tokens.decoder import RNNDecoder
+from ss_keras.tokens.sequence_model import SequenceModel
 
 
 def test_halves_side_by_side_give_the_update_of_the_whole_batch():

@@ -1,1 +1,0 @@
-"""From text to batches, and from translations to scores."""

@@ -1,0 +1,1 @@
+"""Any features to text or labels, through an encoder of the user's: `EncoderDecoder`."""

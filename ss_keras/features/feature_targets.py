@@ -1,0 +1,51 @@
+"""The token ids that an `EncoderDecoder` is trained on."""
+
+import contextlib
+from collections.abc import Iterable
+
+import numpy as np
+
+from ss_keras.errors import InputError
+from ss_keras.tokens.tokenizer import END_ID, Tokenizer
+
+
+def sentences(texts: list[str], tokenizer: Tokenizer) -> list[np.ndarray]:
+    """Each text's ids, with the end token."""
+    return [np.append(ids, END_ID) for ids in _ids(texts, tokenizer)]
+
+
+def labels(
+    texts: list[str], tokenizer: Tokenizer, positions: Iterable[tuple[int, int]]
+) -> list[np.ndarray]:
+    """Each text's ids, of which there is one for each of its row's `positions`, by its index."""
+    if tokenizer.is_spaced:
+        texts = [" ".join(text.split()) for text in texts]
+    targets = _ids(texts, tokenizer)
+    for index, count in sorted(positions):
+        ids = targets[index]
+        if (spelled := np.isin(ids, tokenizer.byte_ids)).any():
+            unknown, *_ = tokenizer.detokenize(ids[spelled]).numpy().decode().split() or [" "]
+            raise InputError(
+                f"The row at index {index} has a label that the tokenizer lacks, "
+                f"{unknown[:40]!r}. {_remedy(unknown)}"
+            )
+        if len(ids) != count:
+            raise InputError(
+                f"The row at index {index} has {len(ids):,} labels, and the encoder gives it "
+                f"{count:,} positions. With `aligned=True`, each position needs one label. For "
+                'labels between spaces, use `Tokenizer.learn(texts, kind="symbols")`.'
+            )
+    return targets
+
+
+def _remedy(label: str) -> str:
+    with contextlib.suppress(InputError):
+        learned = Tokenizer.learn([f"a {label}"], kind="symbols")
+        if not np.isin(learned.tokenize(label.strip()), learned.byte_ids).any():
+            return "Learn it from texts that hold every label, with a `vocabulary_size` for all."
+    return "SentencePiece reserves part of that spelling, so no tokenizer can learn it. Rename it."
+
+
+def _ids(texts: list[str], tokenizer: Tokenizer) -> list[np.ndarray]:
+    ids = tokenizer.tokenize(texts)
+    return np.split(ids.flat_values.numpy(), ids.row_splits.numpy()[1:-1])

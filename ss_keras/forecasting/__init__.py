@@ -1,0 +1,1 @@
+"""Forecasts of real values: `Forecaster`, its series and its signature."""

@@ -1,0 +1,71 @@
+"""What a forecaster exports: `serving_default`, from a history to its forecast."""
+
+import dataclasses
+from typing import Any
+
+import tensorflow as tf
+
+from ss_keras.serving.queues import Queues, asserted, shape_of
+from ss_keras.serving.row_parts import MAX_ROWS
+
+# Bounds the memory of a model with many targets.
+_SEQUENCES_AT_ONCE = 2048
+
+
+class ForecastSignatures:
+    """The `Signatures` of a forecaster. No row's result depends on another row, and none raises.
+
+    Args:
+        network: In float32. A `ForecastNetwork`.
+
+    Attributes:
+        function: `serving_default` for one caller, whose shapes are right. Like `history`, its
+            `future_inputs` has its columns in the order of the training series.
+    """
+
+    def __init__(self, network: Any) -> None:
+        self._network, self.weights = network, network.weights
+        columns = network.columns
+        self._future = [name for name in columns.names if name in columns.future_inputs]
+        self._shapes = network.input_shapes
+        specs = [tf.TensorSpec([None, *x], tf.float64, name) for name, x in self._shapes.items()]
+
+        def forecast(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+            x = dict(zip(self._shapes, inputs, strict=True))
+            if columns.future_inputs:
+                places = [self._future.index(name) for name in columns.future_inputs]
+                x["future_inputs"] = tf.gather(x["future_inputs"], places, axis=2)
+            return {"forecast": network.unroll(x)}
+
+        self.function = tf.function(forecast, specs, autograph=False)
+
+    def served(self, queues: Queues) -> dict[str, Any]:
+        name, rows = "serving_default", _SEQUENCES_AT_ONCE // self._network.sequences_per_window
+        rows = min(max(1, rows), MAX_ROWS)
+        return {name: queues.merged(name, self.function, self._checked, rows)}
+
+    def _checked(self, *inputs: tf.Tensor) -> list[tf.Tensor]:
+        rules, rows = {}, []
+        for (name, wanted), x in zip(self._shapes.items(), inputs, strict=True):
+            shape = shape_of(x)
+            message = f"`{name}` must be [rows, {wanted[0]} steps, {wanted[1]} columns]."
+            rules[message] = tf.equal(shape[1:4], [*wanted, -1])
+            rows.append(shape[0])
+        rules["`history` and `future_inputs` must have the same number of rows."] = tf.equal(
+            rows, rows[0]
+        )
+        return asserted(rules, inputs)
+
+    def resources(self) -> list[Any]:
+        return []
+
+    def examples(self) -> dict[str, tf.Tensor]:
+        """Zeros, so that no training data goes into the export."""
+        return {name: tf.zeros([1, *shape], tf.float64) for name, shape in self._shapes.items()}
+
+    def manifest(self) -> dict[str, Any]:
+        return {
+            "kind": "forecast",
+            "model": dataclasses.asdict(self._network.options),
+            "columns": {**self._network.columns.get_config(), "future_inputs": self._future},
+        }

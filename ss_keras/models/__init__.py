@@ -1,1 +1,0 @@
-"""The complete models, their presets and their `.keras` files."""

@@ -1,0 +1,1 @@
+"""Scheduled sampling for a model that the user already has: `TwoPass`."""

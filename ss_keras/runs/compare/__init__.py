@@ -1,0 +1,1 @@
+"""`compare`: several runs, and which of them is best."""

@@ -1,0 +1,120 @@
+"""Trains several runs, and trains only once the steps that they have in common."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import shutil
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ss_keras.callbacks import checkpoint_file
+from ss_keras.errors import log
+from ss_keras.runs import building, run_folder, runner
+from ss_keras.runs.defaults import Defaults
+from ss_keras.runs.settings import LAST_PHASE, SAMPLING, VOCABULARY, Settings
+from ss_keras.text.seq2seq import Seq2Seq
+from ss_keras.tokens.corpus import Corpus
+
+
+class Runs:
+    """Run folders named after their settings and data, so that what is there is never run again.
+
+    A run forks at two places: where its schedule leaves teacher forcing, and before its last
+    phase. A fork is a resume, so it gives the weights that the run would have had alone.
+    """
+
+    def __init__(self, folder: Path, data: tuple[Corpus, Corpus], shared: Settings) -> None:
+        self._folder, self._data, self._shared = folder, data, shared
+        self.planned: Sequence[Settings] = ()
+        self._stored = {
+            path.parent.name.partition("-until-")[0]: run_folder.read_manifest(path.parent)
+            for path in sorted(folder.glob(f"seed-*/{run_folder.MANIFEST}"))
+        }
+        self._defaults: dict[str, Defaults] = {}
+
+    def defaults(self, settings: Settings) -> Defaults:
+        """Those of a stored run from the same start, so that a later run is a fair rival to it."""
+        start = {name: getattr(settings, name) for name in ("preset", *VOCABULARY)}
+        start["preset"] = None if settings.preset == "default" else settings.preset
+        if (key := repr((start, settings.init_from))) not in self._defaults:
+            like = dataclasses.replace(self._shared, **start, init_from=settings.init_from)
+            defaults = Defaults.fitting(like, self._data[0])
+            data = run_folder.describe(like, defaults, *self._data)["data"]
+            for stored in self._stored.values():
+                if stored["data"] == data and start.items() <= stored["settings"].items():
+                    defaults = Defaults(**stored["defaults"])
+            self._defaults[key] = defaults
+        return self._defaults[key]
+
+    def _describe(self, settings: Settings) -> dict[str, Any]:
+        return run_folder.describe(settings, self.defaults(settings), *self._data)
+
+    def folder(self, settings: Settings) -> Path:
+        key = _key(self._describe(settings))
+        new = f"seed-{settings.seed}-{hashlib.sha256(key.encode()).hexdigest()[:10]}"
+        return self._folder / next((n for n, x in self._stored.items() if _key(x) == key), new)
+
+    def _train(self, settings: Settings, folder: Path, pause_after: float = 1.0) -> Seq2Seq:
+        defaults, now = self.defaults(settings), time.monotonic()
+        return runner.train(settings, defaults, folder, self._data, now, pause_after).model
+
+    def train(self, settings: Settings) -> Seq2Seq:
+        """The run's last model."""
+        folder, first_phase = self.folder(settings), _without(settings, LAST_PHASE)
+        # On the clock, no two runs take the same steps.
+        if not folder.exists() and not settings.minutes:
+            if settings.sentence_steps:
+                self.train(first_phase)
+                self._fork(self.folder(first_phase), settings)
+            elif start := self._shared_start(first_phase):
+                self._fork(start, settings, new_sampling=True)
+        return self._train(settings, folder)
+
+    def _shared_start(self, settings: Settings) -> Path | None:
+        """Trains the teacher-forced steps that this run shares with another, if there are any."""
+        trunk = _teacher_forced(settings)
+        shares = {
+            self.folder(_without(other, LAST_PHASE)): share
+            for other in self.planned
+            if _teacher_forced(other) == trunk and (share := _teacher_forced_share(other))
+        }
+        if len(shares) < 2 or not _teacher_forced_share(settings):
+            return None
+        share = min(shares.values())
+        folder = self._folder / f"{self.folder(trunk).name}-until-{share}"
+        log.info(f"The first {share:.0%} is teacher forcing, and is shared by {len(shares)} runs.")
+        with contextlib.suppress(runner.Paused):
+            self._train(trunk, folder, pause_after=share)
+        return folder
+
+    def _fork(self, start: Path, settings: Settings, new_sampling: bool = False) -> None:
+        folder = self.folder(settings)
+        partial = folder.with_name(f".partial-{folder.name}")
+        shutil.rmtree(partial, ignore_errors=True)
+        shutil.copytree(start, partial)
+        run_folder.write_manifest(partial, self._describe(settings))
+        if new_sampling:
+            checkpoint_file.forget(partial, ("schedule", "feed"))
+        partial.rename(folder)
+
+
+def _key(manifest: dict[str, Any]) -> str:
+    """Only what was chosen, so that it outlasts a release that adds a setting."""
+    unset = dataclasses.asdict(Settings())
+    chosen = {k: v for k, v in manifest["settings"].items() if v != unset.get(k)}
+    return json.dumps([manifest["data"], chosen], sort_keys=True)
+
+
+def _without(settings: Settings, names: Sequence[str]) -> Settings:
+    return dataclasses.replace(settings, **dict.fromkeys(names))  # type: ignore[arg-type]
+
+
+def _teacher_forced(settings: Settings) -> Settings:
+    return dataclasses.replace(_without(settings, (*SAMPLING, *LAST_PHASE)), schedule="none")
+
+
+def _teacher_forced_share(settings: Settings) -> float:
+    return 1.0 if settings.schedule == "none" else getattr(building.schedule(settings), "start", 0)

@@ -1,0 +1,1 @@
+"""Text to text: `Seq2Seq`, its batches and its signatures."""

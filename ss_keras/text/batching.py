@@ -1,0 +1,320 @@
+"""The `tf.data` pipeline: a few fixed shapes, read from disk in an order that a key decides."""
+
+import dataclasses
+import itertools
+import math
+import os
+import tempfile
+import weakref
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+import numpy as np
+import tensorflow as tf
+
+from ss_keras.errors import InputError, log
+from ss_keras.ops import distribute
+from ss_keras.text.spaces import as_plain
+from ss_keras.tokens.corpus import Corpus
+from ss_keras.tokens.tokenizer import END_ID, PADDING_ID, START_ID, Tokenizer
+
+MAX_BUCKETS = 6
+# A shape costs seconds to compile, so each has to serve this many batches a pass, or to save it
+# this many positions of padding. On a CPU, those repay the compile in about six passes.
+BATCHES_PER_BUCKET, _PADDING_PER_BUCKET = 20, 10_000
+_CHUNK_PAIRS = 2000
+# A batch's padded sources hold at most this many times `batch_tokens`.
+_SOURCE_FACTOR = 8
+_ROWS_IN_ORDER = 32
+# Each replica gets a usual batch of its own, if a pass still has this many updates.
+_LEAST_SHARED_BATCHES = 400
+
+
+def permute(indices: np.ndarray, size: int, key: tuple[int, ...]) -> np.ndarray:
+    """Where `indices` fall in a random permutation of `range(size)`, which is never stored.
+
+    It is a Feistel network on the next even power of two, repeated until the result is in range.
+    """
+    bits = np.uint64(max(1, math.ceil(size.bit_length() / 2)))
+    low = np.uint64(2 ** int(bits) - 1)
+    round_keys = np.random.SeedSequence(key).generate_state(6, np.uint64)
+    result = indices.astype(np.uint64)
+    pending = np.ones(len(result), bool)
+    while pending.any():
+        left, right = result[pending] >> bits, result[pending] & low
+        for round_key in round_keys:
+            mixed = (right + round_key) * np.uint64(0x9E3779B97F4A7C15)
+            mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
+            left, right = right, left ^ ((mixed >> np.uint64(32)) & low)
+        result[pending] = (left << bits) | right
+        pending = result >= size
+    return result.astype(np.int64)
+
+
+@dataclasses.dataclass
+class _Bucket:
+    """Pairs of like length, in a file of fixed-width rows: the source, then the target."""
+
+    file: IO[bytes]
+    source_width: int
+    target_width: int
+    num_pairs: int
+    num_tokens: int
+    num_batches: int = 0
+    rows: int = 0
+
+    def read(self, pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The given pairs, and rows of padding up to the bucket's one shape."""
+        batch = np.zeros((self.rows, self.source_width + self.target_width), np.int32)
+        size = batch[0].nbytes
+        for row, pair in enumerate(pairs.tolist()):
+            batch[row] = np.frombuffer(os.pread(self.file.fileno(), size, pair * size), np.int32)
+        return batch[:, : self.source_width], batch[:, self.source_width :]
+
+
+class Batches:
+    """A corpus as token ids on disk. Memory does not grow with it, and the shuffle covers it all.
+
+    Args:
+        corpus: The pairs.
+        tokenizers: The source's and the target's.
+        max_length: Pairs with more tokens on a side, the end token included, are skipped.
+        usual_tokens: The default of `batch_tokens`, on all but a small corpus.
+        batch_tokens: About how many target tokens a batch holds.
+        batch_size: A fixed number of rows, in place of `batch_tokens`.
+        row_multiple: The replicas. Batches are padded to a multiple of this, to split evenly.
+        rare_spaces: White space that a source is read without.
+    """
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        tokenizers: tuple[Tokenizer, Tokenizer],
+        max_length: int,
+        usual_tokens: int,
+        batch_tokens: int | None = None,
+        batch_size: int | None = None,
+        row_multiple: int = 1,
+        rare_spaces: str = "",
+    ) -> None:
+        with tempfile.TemporaryFile() as spool:
+            histogram, num_chunks = _spool(
+                _chunks(corpus, tokenizers, rare_spaces), max_length, spool
+            )
+            num_pairs, lengths = int(histogram.sum()), np.arange(len(histogram))
+            report_skipped(len(corpus), num_pairs, max_length)
+            num_tokens = int(histogram.sum(0) @ lengths)
+            most = max(usual_tokens, num_tokens // _LEAST_SHARED_BATCHES)
+            usual_tokens = min(most, usual_tokens * row_multiple)
+            source_tokens = _SOURCE_FACTOR * (batch_tokens or usual_tokens)
+            # A small corpus gets smaller batches, so that an epoch still has some updates.
+            batch_tokens = batch_tokens or min(usual_tokens, max(64, num_tokens // 25))
+            num_batches = num_pairs // batch_size if batch_size else num_tokens // batch_tokens
+            bucket_of = _worthwhile_buckets(histogram, max(1, num_batches // BATCHES_PER_BUCKET))
+            self._buckets = [
+                self._new_bucket(histogram * (bucket_of == b)) for b in range(bucket_of.max() + 1)
+            ]
+            spool.seek(0)
+            for _ in range(num_chunks):
+                self._distribute(np.load(spool), np.load(spool), bucket_of)
+        for bucket in self._buckets:
+            bucket.file.flush()
+            mean_length = max(bucket.num_tokens / bucket.num_pairs, bucket.target_width / 2)
+            # An even number halves with no row of padding.
+            rows = 2 * round(batch_tokens / mean_length / 2)
+            rows = batch_size or max(1, min(rows, source_tokens // bucket.source_width))
+            bucket.num_batches = math.ceil(bucket.num_pairs / rows)
+            rows = math.ceil(bucket.num_pairs / bucket.num_batches)
+            bucket.rows = row_multiple * math.ceil(rows / row_multiple)
+
+    def _new_bucket(self, histogram: np.ndarray) -> _Bucket:
+        file = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as this object
+        weakref.finalize(self, file.close)
+        sources, targets = np.nonzero(histogram)
+        counts = histogram[sources, targets]
+        widths = int(sources.max()), int(targets.max())
+        return _Bucket(file, *widths, int(counts.sum()), int(counts @ targets))
+
+    def _distribute(self, source: np.ndarray, target: np.ndarray, bucket_of: np.ndarray) -> None:
+        chosen = bucket_of[np.count_nonzero(source, 1), np.count_nonzero(target, 1)]
+        for index, bucket in enumerate(self._buckets):
+            sides = ((source, bucket.source_width), (target, bucket.target_width))
+            rows = [
+                np.pad(ids[chosen == index, :width], ((0, 0), (0, max(0, width - ids.shape[1]))))
+                for ids, width in sides
+            ]
+            bucket.file.write(np.hstack(rows).tobytes())
+
+    def __len__(self) -> int:
+        return sum(bucket.num_batches for bucket in self._buckets)
+
+    def read(self, slot: int, key: tuple[int, ...] | None) -> tuple[np.ndarray, np.ndarray]:
+        """The (source, target) ids of one batch of the pass that `key` orders, or unshuffled."""
+        index, pairs = pick([(x.num_pairs, x.num_batches) for x in self._buckets], slot, key)
+        return self._buckets[index].read(pairs)
+
+    def dataset(self, seed: int | None, pass_number: Callable[[], int]) -> tf.data.Dataset:
+        """Batches `(x, y, weights)` for `fit`, shuffled by `seed` and the number of each pass."""
+
+        def read(number: np.ndarray, slot: np.ndarray) -> tuple[np.ndarray, ...]:
+            source, target = self.read(int(slot), None if seed is None else (seed, int(number)))
+            return source, shifted(target), target, (target != PADDING_ID).astype(np.float32)
+
+        def batch(number: tf.Tensor, slot: tf.Tensor) -> tuple:
+            arrays = tf.numpy_function(read, [number, slot], [tf.int32] * 3 + [tf.float32])
+            source, fed, *rest = (tf.ensure_shape(x, [None, None]) for x in arrays)
+            return {"source": source, "decoder_input": fed}, *rest
+
+        return in_passes(batch, len(self), pass_number)
+
+
+def pick(
+    sizes: list[tuple[int, int]], slot: int, key: tuple[int, ...] | None
+) -> tuple[int, np.ndarray]:
+    """The bucket of one batch of a pass, and its rows there. `sizes` are (rows, batches)."""
+    firsts = np.cumsum([0, *(num_batches for _, num_batches in sizes)])
+    if key is not None:
+        slot = int(permute(np.array([slot]), int(firsts[-1]), (*key, 0))[0])
+    index = int(np.searchsorted(firsts, slot, side="right")) - 1
+    (num_rows, num_batches), batch = sizes[index], slot - firsts[index]
+    # Equal shares, so that no last batch is left with a few rows.
+    rows = np.arange(*(n * num_rows // num_batches for n in (batch, batch + 1)))
+    return index, rows if key is None else permute(rows, num_rows, (*key, index + 1))
+
+
+def in_passes(batch: Callable, count: int, pass_number: Callable[[], int]) -> tf.data.Dataset:
+    """`batch(number, slot)` for each of `count` slots, where `number` is that of the pass."""
+
+    @tf.autograph.experimental.do_not_convert
+    def one_pass(_: tf.Tensor) -> tf.data.Dataset:
+        number = tf.numpy_function(lambda: np.int64(pass_number()), [], tf.int64)
+        numbers = tf.data.Dataset.from_tensors(number).repeat()
+        return tf.data.Dataset.zip(numbers, tf.data.Dataset.range(count))
+
+    options = tf.data.Options()
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
+    # A batch takes under a millisecond, and a tuned buffer logs warnings while XLA compiles.
+    options.autotune.enabled = options.experimental_optimization.inject_prefetch = False
+    # Not `from_generator`, which changes the settings of malloc for the whole process.
+    dataset = (
+        tf.data.Dataset.range(1)
+        .flat_map(one_pass)
+        .map(tf.autograph.experimental.do_not_convert(batch))
+        .apply(tf.data.experimental.assert_cardinality(count))
+    )
+    # A GPU's step may take no longer than that.
+    return (dataset.prefetch(2) if distribute.has_gpu() else dataset).with_options(options)
+
+
+def in_order(
+    corpus: Corpus, tokenizers: tuple[Tokenizer, Tokenizer], max_length: int, rare_spaces: str
+) -> tuple[tf.data.Dataset, np.ndarray]:
+    """Batches `(x, y)` in the corpus's order and of one width, and which pairs were cut to fit."""
+    sides = [
+        tf.concat([tf.concat([ids, tf.fill([ids.nrows(), 1], END_ID)], 1) for ids in side], 0)
+        for side in zip(*_chunks(corpus, tokenizers, rare_spaces), strict=True)
+    ]
+    cut = np.flatnonzero(np.maximum(*(ids.row_lengths() for ids in sides)) > max_length)
+    source, target = (ids[:, :max_length].to_tensor().numpy() for ids in sides)
+    rows = {"source": source, "decoder_input": shifted(target)}, target
+    return tf.data.Dataset.from_tensor_slices(rows).batch(_ROWS_IN_ORDER), cut
+
+
+def shifted(target: np.ndarray) -> np.ndarray:
+    later = np.pad(target[:, :-1], ((0, 0), (1, 0)), constant_values=START_ID)
+    return later * (target != PADDING_ID)
+
+
+def _chunks(
+    corpus: Corpus, tokenizers: tuple[Tokenizer, Tokenizer], rare_spaces: str
+) -> Iterator[tuple[tf.RaggedTensor, tf.RaggedTensor]]:
+    pairs = iter(corpus)
+    while chunk := list(itertools.islice(pairs, _CHUNK_PAIRS)):
+        sources, targets = map(list, zip(*chunk, strict=True))
+        yield (
+            tokenizers[0].tokenize(as_plain(sources, rare_spaces)),
+            tokenizers[1].tokenize(targets),
+        )
+
+
+def _spool(chunks: Iterator[tuple], max_length: int, spool: IO[bytes]) -> tuple[np.ndarray, int]:
+    """Writes padded chunks of ids, and counts the pairs by [source length, target length]."""
+    histogram, num_chunks = np.zeros((max_length + 1, max_length + 1), np.int64), 0
+    for sides in chunks:
+        lengths = np.stack([ids.row_lengths().numpy() + 1 for ids in sides])
+        fits = lengths.max(0) <= max_length
+        if not fits.any():
+            continue
+        for ids, length in zip(sides, lengths[:, fits], strict=True):
+            padded = ids.to_tensor(shape=[None, length.max()]).numpy()[fits]
+            padded[np.arange(len(padded)), length - 1] = END_ID
+            np.save(spool, padded)
+        np.add.at(histogram, tuple(lengths[:, fits]), 1)
+        num_chunks += 1
+    return histogram, num_chunks
+
+
+def report_skipped(num_pairs: int, num_kept: int, max_length: int) -> None:
+    reason = f"more than {max_length} tokens on a side (`max_length`)"
+    if not num_kept:
+        raise InputError(f"Every pair has {reason}.")
+    if num_kept < num_pairs:
+        log.warning(
+            "Skipped %d of %d pairs, which have %s.", num_pairs - num_kept, num_pairs, reason
+        )
+
+
+def _worthwhile_buckets(histogram: np.ndarray, least: int) -> np.ndarray:
+    """`_choose_buckets`, with as many more than the `least` as repay their compile."""
+
+    def padded_size(bucket_of: np.ndarray) -> int:
+        buckets = (np.nonzero(bucket_of == b) for b in range(bucket_of.max() + 1))
+        return sum(histogram[x].sum() * (x[0].max() + x[1].max()) for x in buckets)
+
+    chosen = _choose_buckets(histogram, min(least, MAX_BUCKETS))
+    for count in range(least + 1, MAX_BUCKETS + 1):
+        finer = _choose_buckets(histogram, count)
+        if padded_size(chosen) - padded_size(finer) < _PADDING_PER_BUCKET:
+            break
+        chosen = finer
+    return chosen
+
+
+def _choose_buckets(histogram: np.ndarray, num_buckets: int) -> np.ndarray:
+    """The bucket of each [source length, target length], cut so that padding is least.
+
+    Pairs are ranked by their longer side, with the sides brought to one scale. Ranking by the
+    target alone would put every sentence's end at the same step, and make output length swing.
+    """
+    sources, targets = np.nonzero(histogram)
+    counts = histogram[sources, targets]
+    scale = (counts @ targets) / (counts @ sources)
+    places, bucket_of = np.maximum(np.rint(sources * scale), targets), np.full(histogram.shape, -1)
+    bucket_of[sources, targets] = least_padding(places, counts, (sources, targets), num_buckets)
+    return bucket_of
+
+
+def least_padding(places: np.ndarray, counts: Any, sides: Any, num_buckets: int) -> np.ndarray:
+    """The bucket of each item, with the cuts between their `places` that leave least padding.
+
+    `sides` are each item's two lengths, and `counts` how many rows it stands for.
+    """
+    _, ranks = np.unique(places, return_inverse=True)
+    num_ranks = ranks.max() + 1
+    widths = np.zeros((2, num_ranks))
+    np.maximum.at(widths[0], ranks, sides[0])
+    np.maximum.at(widths[1], ranks, sides[1])
+    row_size = np.maximum.accumulate(widths, axis=1).sum(0)
+    below = np.concatenate([[0], np.cumsum(np.bincount(ranks, counts))])
+    # cost[i, j] is the size of one bucket that holds ranks i to j - 1.
+    cost = (below[None, :] - below[:, None]) * np.concatenate([[0], row_size])
+    cost[np.tril_indices(num_ranks + 1, -1)] = np.inf
+    best, starts = cost[0], []
+    for _ in range(num_buckets - 1):
+        totals = best[:, None] + cost
+        starts.append(totals.argmin(0))
+        best = totals.min(0)
+    ends = [num_ranks]
+    for start in reversed(starts):
+        ends.append(start[ends[-1]])
+    return np.searchsorted(sorted(set(ends) - {0}), ranks, side="right")

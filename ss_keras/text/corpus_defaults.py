@@ -1,0 +1,74 @@
+"""What a new `Seq2Seq` takes from its corpus: the vocabularies, and a limit on output length."""
+
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ss_keras.errors import InputError, log
+from ss_keras.text.presets import Preset
+from ss_keras.text.signatures import LENGTH_MARGIN
+from ss_keras.tokens import text_kind
+from ss_keras.tokens.corpus import Corpus
+from ss_keras.tokens.learn_vocabulary import make_tokenizer
+from ss_keras.tokens.tokenizer import Tokenizer
+
+# Of two kinds of vocabulary, the later one serves both sides.
+_SHARED_KINDS = ("symbols", "characters", "subwords")
+
+
+def tokenizers(
+    corpus: Corpus,
+    sample: list[tuple[str, str]],
+    preset: Preset,
+    kinds: tuple[Any, Any],
+    is_shared: bool,
+    size: int | None,
+    placeholders: Sequence[str],
+) -> tuple[Tokenizer, Tokenizer]:
+    """The source's and the target's, from a `sample`. A kind of None is left to the preset."""
+    sources, targets = map(list, zip(*sample, strict=True))
+    if None in kinds:
+        kinds = vocabulary_kinds(corpus, preset, kinds, is_shared, size)
+        if preset.follows_data and not size:
+            log.log(
+                logging.INFO if set(kinds) == {"subwords"} else logging.WARNING,
+                f"The vocabularies follow the text: {kinds[0]} for the source, and {kinds[1]} for "
+                "the target.",
+            )
+    (source, target), rest = kinds, (len(corpus), size, placeholders)
+    if not is_shared:
+        return make_tokenizer(source, sources, *rest), make_tokenizer(target, targets, *rest)
+    if source != target:
+        raise InputError(
+            "A shared vocabulary needs the same `source_vocabulary` and `target_vocabulary`. "
+            f"Received: {source!r} and {target!r}"
+        )
+    shared = make_tokenizer(source, sources + targets, *rest)
+    return shared, shared
+
+
+def vocabulary_kinds(
+    corpus: Corpus, preset: Preset, given: tuple[Any, Any], is_shared: bool, size: int | None
+) -> tuple[Any, Any]:
+    """The source's and the target's: as `given`, or else as the preset or the text asks."""
+    source, target = preset.source_vocabulary, preset.target_vocabulary
+    if preset.follows_data and not size:
+        sample = corpus.sample(text_kind.SAMPLE_PAIRS)
+        source, target = text_kind.fitting_vocabularies(sample, len(corpus))
+        if is_shared:
+            source = target = given[0] or given[1] or max(source, target, key=_SHARED_KINDS.index)
+    return source if given[0] is None else given[0], target if given[1] is None else given[1]
+
+
+def length_ratio(sample: list[tuple[str, str]], tokenizers: Sequence[Tokenizer]) -> float:
+    """A limit on output length that nearly every pair meets with room to spare."""
+    sides = zip(*sample[:: 1 + len(sample) // 10_000], strict=True)
+    source, target = (
+        tokenizer.tokenize(list(side)).row_lengths().numpy() + 1
+        for tokenizer, side in zip(tokenizers, sides, strict=True)
+    )
+    needed = np.quantile((target - LENGTH_MARGIN) / source, 0.999)
+    return math.ceil(10 * max(1.25 * needed, 2 * target.sum() / source.sum(), 1)) / 10

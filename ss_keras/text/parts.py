@@ -1,0 +1,59 @@
+"""Builds the encoder and the decoder that an `Architecture` describes."""
+
+from typing import Any
+
+import keras
+
+from ss_keras.layers.attention import Attention
+from ss_keras.layers.rnn_cells import GRUCell, LSTMCell, RecurrentCell
+from ss_keras.text.architecture import Architecture
+from ss_keras.text.rnn_encoder import RNNEncoder
+from ss_keras.tokens.decoder import RNNDecoder
+
+
+def text_parts(
+    a: Architecture, source_size: int, target_size: int, seed: int, dtype: Any
+) -> tuple[RNNEncoder, RNNDecoder]:
+    """The sizes are those of the vocabularies. `seed` alone decides the first weights."""
+
+    def make_cell() -> RecurrentCell:
+        if a.cell_type == "lstm":
+            return LSTMCell(a.units, dtype=dtype)
+        return GRUCell(a.units, a.reset_after, dtype=dtype)
+
+    encoder = RNNEncoder(
+        (source_size, a.embedding_dim),
+        make_cell,
+        a.num_encoder_layers,
+        a.num_decoder_layers,
+        (a.source_dropout, a.encoder_dropout),
+        a.residual,
+        a.normalize,
+        a.bridge,
+        dtype=dtype,
+        name="encoder",
+    )
+    keys, context = (max(1, a.units // 2), a.units) if a.narrow_attention else (a.units, None)
+    cells = [make_cell() for _ in range(a.num_decoder_layers)]
+    decoder = RNNDecoder(
+        keras.layers.StackedRNNCells(cells, dtype=dtype) if cells[1:] else cells[0],
+        target_size,
+        a.embedding_dim,
+        Attention(keys, 2 * a.units, a.attention, context, dtype=dtype),
+        a.attend,
+        a.tie_embeddings,
+        dropouts=(a.target_dropout, a.output_dropout),
+        dtype=dtype,
+        name="decoder",
+    )
+    encoder.build()
+    decoder.build()
+    draw_matrices(encoder.weights + decoder.weights, seed)
+    return encoder, decoder
+
+
+def draw_matrices(weights: list[keras.Variable], seed: int) -> None:
+    for index, weight in enumerate(w for w in weights if len(w.shape) == 2):
+        kind = "Orthogonal" if weight.name == "recurrent_kernel" else "GlorotUniform"
+        draw = getattr(keras.initializers, kind)(seed=(seed * 1000 + index) % 2**31)
+        weight.assign(draw(weight.shape))

@@ -1,0 +1,402 @@
+"""`Seq2Seq`: the model from text to text, which builds its parts and holds its vocabularies."""
+
+import base64
+import dataclasses
+import os
+import zlib
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from ss_keras.errors import MAX_SEED, MAX_WAIT, InputError, check_number, check_version, log, plain
+from ss_keras.ops import tensors
+from ss_keras.serving import saved_model
+from ss_keras.text import batching, corpus_defaults, migrations, presets, spaces, translating
+from ss_keras.text.architecture import Architecture
+from ss_keras.text.parts import text_parts
+from ss_keras.text.sentences import Splitter
+from ss_keras.text.signatures import TextSignatures
+from ss_keras.text.text_rows import text_rows
+from ss_keras.tokens import text_kind
+from ss_keras.tokens.corpus import Corpus, check_corpus
+from ss_keras.tokens.decoding import Decoding
+from ss_keras.tokens.learn_vocabulary import SAMPLE_SIZE
+from ss_keras.tokens.sequence_model import SequenceModel
+from ss_keras.tokens.tokenizer import Tokenizer
+from ss_keras.training import freezing, metadata
+
+FORMAT_VERSION = 2
+_LAYER_ARGUMENTS = ("name", "dtype", "trainable")
+
+
+@keras.saving.register_keras_serializable("ss_keras")
+class Seq2Seq(SequenceModel):
+    """A recurrent encoder and decoder with attention, trained through `ScheduledSamplingCell`.
+
+    >>> model = Seq2Seq.from_corpus(corpus)
+    >>> model.compile()
+    >>> model.fit(model.make_dataset(corpus), epochs=12, callbacks=[ScheduledSampling()])
+    >>> model.translate(["Ein Hund rennt."])
+
+    Args:
+        source_tokenizer: A `Tokenizer`. `from_corpus` learns both.
+        target_tokenizer: The same one, or another.
+        preset: `"default"`, `"small_corpus"`, `"phonemes"`, or PaddlePaddle's `"paddle"`.
+        seed: Fixes the first weights, the order of the data, dropout and the flags.
+        **options: Changes to the preset, such as `units`, `embedding_dim`, `cell_type`,
+            `num_encoder_layers`, `attention` and `dropout`; and Keras's `dtype` and `name`.
+
+    Attributes:
+        splitter: From `from_corpus`, if the pairs are single sentences: it lets the model translate
+            a line of several. Set it to None to have each line read whole.
+    """
+
+    splitter: Splitter | None = None
+    _adapted_to: Any = None
+
+    def __init__(
+        self,
+        source_tokenizer: Tokenizer,
+        target_tokenizer: Tokenizer,
+        *,
+        preset: str = "default",
+        seed: int = 0,
+        **options: Any,
+    ) -> None:
+        options["name"] = options.get("name") or "seq2seq"
+        layer = {name: options.pop(name) for name in _LAYER_ARGUMENTS if name in options}
+        a = Architecture.create(preset, **options)
+        seed = check_number("seed", seed, 0, MAX_SEED, whole=True)
+        sizes = (source_tokenizer.vocabulary_size, target_tokenizer.vocabulary_size)
+        with keras.name_scope(layer["name"]):  # It is part of each weight's path.
+            parts = text_parts(a, *sizes, seed, layer.get("dtype"))
+        super().__init__(*parts, seed=seed, label_smoothing=a.label_smoothing, **layer)
+        self.source_tokenizer, self.target_tokenizer = source_tokenizer, target_tokenizer
+        self.architecture, self.is_narrow = a, a.is_narrow
+
+    @classmethod
+    def from_corpus(
+        cls,
+        corpus: Corpus,
+        *,
+        source_vocabulary: str | os.PathLike[str] | None = None,
+        target_vocabulary: str | os.PathLike[str] | None = None,
+        shared_vocabulary: bool = False,
+        vocabulary_size: int | None = None,
+        placeholders: Sequence[str] = (),
+        **options: Any,
+    ) -> Self:
+        """A new model, with vocabularies learned from `corpus`.
+
+        Args:
+            corpus: The training pairs.
+            source_vocabulary: `"subwords"`, `"characters"`, `"symbols"` (separated by spaces),
+                or the path of your own SentencePiece model. By default the preset's. That is
+                subwords, or else letters or symbols for a corpus of words or short phrases.
+            target_vocabulary: The same choices, for the targets.
+            shared_vocabulary: Learns one vocabulary from both sides.
+            vocabulary_size: The most ids a side. By default it follows the size of the corpus.
+            placeholders: Strings such as `"{name}"` that stay one token.
+            **options: The arguments of `Seq2Seq`.
+
+        Returns:
+            An untrained model. Call `compile` next.
+        """
+        check_corpus(corpus)
+        # Refuses a wrong option before the slow part.
+        network = {k: options[k] for k in options.keys() - {"seed", *_LAYER_ARGUMENTS}}
+        preset = presets.preset_named(Architecture.create(**network).preset)
+        sample = corpus.sample(SAMPLE_SIZE)
+        kinds = source_vocabulary, target_vocabulary
+        tokenizers = corpus_defaults.tokenizers(
+            corpus, sample, preset, kinds, shared_vocabulary, vocabulary_size, placeholders
+        )
+        options.setdefault("rare_spaces", spaces.rare_spaces([source for source, _ in sample]))
+        if "max_length_ratio" not in {**preset.network, **options}:
+            options["max_length_ratio"] = corpus_defaults.length_ratio(sample, tokenizers)
+        model = cls(*tokenizers, **options)
+        model.splitter = Splitter.fitting(sample)
+        return model
+
+    @property
+    def _tokenizers(self) -> tuple[Tokenizer, Tokenizer]:
+        return self.source_tokenizer, self.target_tokenizer
+
+    def make_dataset(
+        self,
+        corpus: Corpus,
+        *,
+        batch_tokens: int | None = None,
+        batch_size: int | None = None,
+        shuffle: bool = True,
+    ) -> tf.data.Dataset:
+        """Batches for `fit` and `evaluate`: `({"source", "decoder_input"}, target, weights)`.
+
+        They come in at most six shapes, so some rows are only padding.
+
+        Args:
+            corpus: The pairs. Those longer than the model's `max_length` are skipped and reported.
+            batch_tokens: About how many target tokens a batch holds, over all replicas. By default
+                the preset's (usually 1,100) for each replica, and fewer for a small corpus.
+            batch_size: A number of pairs instead. The `paddle` preset's default is 32.
+            shuffle: Shuffles the whole corpus, in an order that follows from the model's seed and
+                from how many batches it has been trained on.
+
+        Returns:
+            A `tf.data.Dataset`. `"source"` is int32 `[batch, positions]`. `"decoder_input"` and
+            the target are int32 `[batch, time]`, and the float32 weights are 0 on their padding.
+        """
+        check_corpus(corpus)
+        tokens = check_number("batch_tokens", batch_tokens, 1, whole=True, optional=True)
+        rows = check_number("batch_size", batch_size, 1, whole=True, optional=True)
+        if tokens and rows:
+            raise InputError("Give `batch_tokens` or `batch_size`, not both.")
+        a, replicas = self.architecture, self.distribute_strategy.num_replicas_in_sync
+        sizes = (a.usual_batch_tokens, tokens, None if tokens else rows or a.usual_batch_size)
+        batches = batching.Batches(
+            corpus, self._tokenizers, a.max_length, *sizes, replicas, a.rare_spaces
+        )
+        asked = {"batch_tokens": tokens, "batch_size": rows, "shuffle": plain(shuffle)}
+        made = metadata.Origin(corpus, len(corpus), {"the training data": corpus.summary, **asked})
+        return metadata.attach(
+            batches.dataset(self.seed if shuffle else None, self.pass_number), made
+        )
+
+    def adapt_to(self, data: Any) -> None:
+        """A model that is fine-tuned on paragraphs is then given them whole."""
+        if self.splitter and isinstance(data, Corpus) and data.summary != self._adapted_to:
+            self._adapted_to = data.summary
+            sources = [source for source, _ in data.sample(text_kind.SAMPLE_PAIRS)]
+            if self.splitter.source.share_with_several(sources) > 0.5:
+                log.warning("Most sources hold several sentences, so lines are no longer split.")
+                self.splitter = None
+
+    def usual_recipe(self) -> dict[str, Any]:
+        return self.architecture.optimizer_arguments(is_sentence_level=False)
+
+    def identity(self) -> dict[str, Any]:
+        identity = super().identity()
+        del identity["splitter"]  # Training does not read it.
+        for name in ("source_tokenizer", "target_tokenizer"):
+            identity[name] = f"checksum {zlib.crc32(identity[name].encode()):08x}"
+        return identity
+
+    def translate(
+        self, lines: Iterable[str], *, beam_size: int | None = None, length_penalty: float = 1.0
+    ) -> list[str]:
+        """One translation for each line. Warns if a line or its translation was cut.
+
+        Args:
+            lines: Raw text: a list, an array, a pandas Series or a `tf.data.Dataset` of strings.
+            beam_size: 1 is greedy search. By default the model's own, which is 5 (`paddle`: 3).
+            length_penalty: A translation's log-probability is divided by its length to this power.
+
+        Returns:
+            A list of strings, in the order of `lines`.
+        """
+        return translating.texts(self._results("serving_default", beam_size, length_penalty, lines))
+
+    def translate_with_scores(
+        self, lines: Iterable[str], *, beam_size: int | None = None, length_penalty: float = 1.0
+    ) -> list[dict[str, Any]]:
+        """What the export's `serving_default` gives.
+
+        Args:
+            lines: As in `translate`.
+            beam_size: As in `translate`.
+            length_penalty: As in `translate`.
+
+        Returns:
+            A dict for each line: its `translation`, that one's `score`, and `truncated`.
+        """
+        return self._results("serving_default", beam_size, length_penalty, lines)
+
+    def n_best(
+        self, lines: Iterable[str], *, beam_size: int | None = None, length_penalty: float = 1.0
+    ) -> list[dict[str, Any]]:
+        """Several distinct translations of each line, best first.
+
+        Args:
+            lines: As in `translate`.
+            beam_size: The most translations of a line. By default the model's own.
+            length_penalty: As in `translate`.
+
+        Returns:
+            A dict for each line, of three lists: `translations`, `scores` and `truncated`.
+        """
+        return self._results("n_best", beam_size, length_penalty, lines)
+
+    def score_pairs(
+        self, lines: Iterable[str], translations: Iterable[str], *, length_penalty: float = 1.0
+    ) -> list[dict[str, Any]]:
+        """How probable the model finds translations that you give it.
+
+        Args:
+            lines: As in `translate`.
+            translations: One for each line.
+            length_penalty: As in `translate`.
+
+        Returns:
+            A dict for each pair: its `log_probability`, its `score`, and `truncated`.
+        """
+        return self._results("score", None, length_penalty, lines, text_rows(translations))
+
+    def align(
+        self, lines: Iterable[str], *, beam_size: int | None = None, length_penalty: float = 1.0
+    ) -> list[dict[str, Any]]:
+        """Translates, and says where in the source each token of the translation looked.
+
+        Args:
+            lines: As in `translate`.
+            beam_size: As in `translate`.
+            length_penalty: As in `translate`.
+
+        Returns:
+            For each line, the dict of `translate_with_scores` with two lists, `source_tokens` and
+            `target_tokens`, and `attention`: float32 `[target tokens, source tokens]`.
+        """
+        return self._results("align", beam_size, length_penalty, lines)
+
+    def _results(self, name: str, beam_size: Any, penalty: float, *columns: Any) -> list[dict]:
+        found = translating.results(self.signature(name, beam_size, penalty), *columns)
+        # NaN weights give no other sign, and a look at them all would slow every call.
+        is_odd = name != "serving_default" or any(
+            row["truncated"] or not row["translation"] for row in found
+        )
+        if is_odd and not tensors.all_finite(self.weights):
+            raise InputError("Some of the model's weights are NaN or infinite. Train it again.")
+        return found
+
+    def make_signatures(
+        self,
+        beam_size: int | None = None,
+        length_penalty: float = 1.0,
+        max_length: int | None = None,
+    ) -> TextSignatures:
+        """What the model exports, with the arguments of `export`. Nothing is traced yet."""
+        decoding = Decoding.of(self.architecture, beam_size, length_penalty, max_length)
+        parts = self.inference.model(), self._tokenizers, self.architecture
+        return TextSignatures(*parts, decoding, self.splitter)
+
+    def signature(self, name: str, beam_size: int | None, length_penalty: float = 1.0) -> Any:
+        """One of the export's signatures, on today's weights. It is traced once."""
+        return self.inference.traced(
+            (name, Decoding.of(self.architecture, beam_size, length_penalty), self.splitter),
+            lambda _: self.make_signatures(beam_size, length_penalty).functions[name],
+        )
+
+    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        """Translates strings, or gives the teacher-forced logits of pairs.
+
+        Args:
+            x: Strings, as for `translate`; `make_dataset(corpus)`; or your own batches of ids.
+            *args: Those of Keras's `predict`.
+            **kwargs: Those of Keras's `predict`.
+
+        Returns:
+            An array of strings `[lines]`, or float32 logits `[pairs, time, vocabulary]`.
+        """
+        if _holds_text(x):
+            return np.array(self.translate(x), dtype=object)
+        made = metadata.origin_of(x)
+        if made and made.is_whole:
+            x, cut = self._in_order(made.data)
+            if len(cut):
+                raise InputError(
+                    f"Pair {cut[0] + 1} has more than {self.architecture.max_length} tokens on a "
+                    "side, so there can be no row for each pair. Leave such pairs out."
+                )
+        elif made or isinstance(x, Corpus):
+            raise InputError(
+                "`predict` takes strings, or `make_dataset(corpus)` itself, for which it gives one "
+                "row for each pair. A dataset that is made from that has lost the pairs' order."
+            )
+        return super().predict(x, *args, **kwargs)
+
+    def _in_order(self, corpus: Corpus) -> tuple[tf.data.Dataset, np.ndarray]:
+        a = self.architecture
+        return batching.in_order(corpus, self._tokenizers, a.max_length, a.rare_spaces)
+
+    def pairs_in_order(self, pairs: Corpus) -> tf.data.Dataset:
+        return self._in_order(pairs)[0]
+
+    def check_pairs(self, pairs: Any) -> None:
+        check_corpus(pairs)
+
+    def write_for(self, sources: Any, beam_size: int | None) -> list[str]:
+        """`translate`, with no warning."""
+        found = translating.results(self.signature("serving_default", beam_size), sources)
+        return [row["translation"] for row in found]
+
+    def export(
+        self,
+        filepath: str | os.PathLike[str],
+        format: str = "tf_saved_model",
+        verbose: bool | None = None,
+        *,
+        beam_size: int | None = None,
+        length_penalty: float = 1.0,
+        max_length: int | None = None,
+        max_wait: float = MAX_WAIT,
+        batch_requests: bool = False,
+    ) -> None:
+        """Writes a SavedModel that takes strings and returns strings.
+
+        It is written aside and verified, and only then replaces an export at `filepath`. To put
+        one where a server is watching, use `ss_keras.publish`.
+
+        Args:
+            filepath: The folder to write.
+            format: Only `"tf_saved_model"`: the others cannot hold the tokenizers.
+            verbose: Prints where it was written.
+            beam_size: As in `translate`. It is also how many translations `n_best` returns.
+            length_penalty: As in `translate`.
+            max_length: The most tokens in a source or a translation. By default the model's own.
+            max_wait: The seconds that a request may queue behind others before it is refused.
+            batch_requests: Runs the requests of different callers as one batch, which answers more
+                of them a second. A caller whose deadline passes then fails the others in its
+                batch, so turn it on only where you set every caller's deadline.
+        """
+        signatures = self.make_signatures(beam_size, length_penalty, max_length)
+        saved_model.write(signatures, filepath, format, verbose, max_wait, batch_requests)
+
+    def get_config(self) -> dict[str, Any]:
+        source, target = (base64.b64encode(t.model).decode() for t in self._tokenizers)
+        return {
+            "format_version": FORMAT_VERSION,
+            "name": self.name,
+            "trainable": self.trainable,
+            "frozen": freezing.frozen_parts(self),
+            "dtype": self.dtype_policy.name,
+            "seed": self.seed,
+            **dataclasses.asdict(self.architecture),
+            "source_tokenizer": source,
+            "target_tokenizer": target,
+            "splitter": self.splitter and self.splitter.to_json(),
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        check_version("The model", config.get("format_version"), FORMAT_VERSION)
+        config = dict(migrations.model_config(config))
+        del config["format_version"]
+        frozen, splitter = config.pop("frozen", None), config.pop("splitter", None)
+        models = [config.pop(f"{side}_tokenizer") for side in ("source", "target")]
+        tokenizers = {model: Tokenizer(base64.b64decode(model)) for model in set(models)}
+        model = cls(tokenizers[models[0]], tokenizers[models[1]], **config)
+        model.splitter = splitter and Splitter.from_json(splitter)
+        if frozen is not None:
+            freezing.freeze_only(model, frozen)
+        return model
+
+
+def _holds_text(x: Any) -> bool:
+    """Batches of ids are dicts, so anything else is for `translate` to take or to refuse."""
+    if isinstance(x, tf.data.Dataset):
+        return getattr(x.element_spec, "dtype", None) == tf.string
+    if isinstance(x, tuple) and x and isinstance(x[0], dict):
+        return False
+    return isinstance(x, str | bytes | list | tuple) or hasattr(x, "shape")

@@ -1,0 +1,248 @@
+"""Text to text in the graph: the one inference path of Python, the command line and an export."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from ss_keras import search
+from ss_keras.ops import private_api
+from ss_keras.serving.queues import Queues, asserted, shape_of
+from ss_keras.serving.row_parts import Outputs, in_parts, row_bytes
+from ss_keras.text import spaces
+from ss_keras.text.by_sentence import BySentence
+from ss_keras.text.sentences import Splitter
+from ss_keras.tokens.decoding import PART_FLOATS, Decoding, Source, Writer
+from ss_keras.tokens.interfaces import TokenModel
+from ss_keras.tokens.tokenizer import END_ID, PADDING_ID, Tokenizer, nfc, valid_utf8
+
+# A text model's export has not changed since, so the releases of that time still read it.
+FORMAT_VERSION = 1
+# A row is cut to this before anything else looks at it.
+MAX_INPUT_BYTES = 8192
+# A long row can be a hundred sentences, and every caller waits for the batches before its own.
+_BATCH_BYTES = 2**14
+_MAX_REQUEST_BYTES = 2**22
+# An output may be this many tokens longer than the length ratio alone would allow.
+LENGTH_MARGIN = 10
+_TEXT, _TRANSLATION = (tf.TensorSpec([None], tf.string, n) for n in ("text", "translation"))
+# What Python's `str.strip` removes, as the corpus reader does.
+_SPACE = r"[\s\p{Z}\x0b\x1c-\x1f\x85]+"
+# Spaces, controls and format characters; the rest of what Unicode calls default ignorable, which is
+# mostly fillers and variation selectors; and the blanks of Braille and of musical notation.
+_INVISIBLE = (
+    r"[\p{Z}\p{Cc}\p{Cf}\x{34f}\x{115f}\x{1160}\x{17b4}\x{17b5}\x{180b}-\x{180f}\x{2065}\x{3164}"
+    r"\x{fe00}-\x{fe0f}\x{ffa0}\x{fff0}-\x{fff8}\x{e0000}-\x{e0fff}\x{2800}\x{1d159}]+"
+)
+
+
+@dataclasses.dataclass
+class _Text:
+    ids: tf.Tensor  # [batch, time]: ends with the end token, then padding
+    lengths: tf.Tensor  # [batch]: the end token counts
+    cut: tf.Tensor  # [batch]
+
+
+class TextSignatures:
+    """The `Signatures` of a text model. No row's result depends on another row, and none raises.
+
+    Args:
+        model: In float32.
+        tokenizers: The source's and the target's.
+        options: A dataclass for the manifest, with `units`, `rare_spaces` and `max_length_ratio`.
+        decoding: How it searches.
+        splitter: If given, the model gets a row's sentences one by one.
+    """
+
+    def __init__(
+        self,
+        model: TokenModel,
+        tokenizers: Sequence[Tokenizer],
+        options: Any,
+        decoding: Decoding,
+        splitter: Splitter | None = None,
+    ) -> None:
+        self._model, self._options, self.decoding = model, options, decoding
+        self.weights = [w for part in (model.encoder, model.decoder) for w in part.weights]
+        self._source_tokenizer, self._target_tokenizer = tokenizers
+        self._writer = Writer(model.decoder, tokenizers[1], decoding, tokenizers[1].unspoken_ids)
+        self._splitter, beams = splitter, decoding.beam_size
+        functions = {
+            "serving_default": self._bounded(self._translate, [_TEXT], beams),
+            "greedy": self._bounded(self._greedy, [_TEXT], 1),
+            "n_best": self._bounded(self._n_best, [_TEXT], beams),
+            "score": self._bounded(self._score, [_TEXT, _TRANSLATION], 1),
+            "align": self._bounded(self._align, [_TEXT], beams),
+        }
+        if splitter:
+            split = BySentence(
+                functions, splitter, lambda x: self._read_source(x).lengths, decoding
+            )
+            functions = {name: getattr(split, name) for name in functions}
+        self.functions = {name: self._signature(name, f) for name, f in functions.items()}
+
+    def served(self, queues: Queues) -> dict[str, Any]:
+        return {
+            name: queues.merged(name, function, _checked, max_bytes=_BATCH_BYTES)
+            for name, function in self.functions.items()
+        }
+
+    def resources(self) -> list[Any]:
+        resources = [self._source_tokenizer.resource, self._target_tokenizer.resource]
+        # Python's loader merges resources whose ops have one name, and tensorflow-text gives every
+        # tokenizer the same. Both sides would then be read with one vocabulary.
+        for index, resource in enumerate(resources):
+            private_api.name_resource(resource, f"tokenizer_{index}")
+        return resources
+
+    def examples(self) -> dict[str, Any]:
+        """The text is pieces of the vocabulary, not training data."""
+        sides = {"text": self._source_tokenizer, "translation": self._target_tokenizer}
+        return {name: t.detokenize([range(t.vocabulary_size)[-8:]]) for name, t in sides.items()}
+
+    def manifest(self) -> dict[str, Any]:
+        decoding = {**dataclasses.asdict(self.decoding), "max_input_bytes": MAX_INPUT_BYTES}
+        return {
+            "format_version": FORMAT_VERSION,
+            "decoding": decoding,
+            "model": dataclasses.asdict(self._options),
+            "splits_sentences": self._splitter is not None,
+        }
+
+    def _signature(self, name: str, function: Callable[..., Outputs]) -> Any:
+        def answer(*columns: tf.Tensor) -> Outputs:
+            texts, cut = zip(*map(_readable, columns), strict=True)
+            outputs = function(*texts)
+            is_cut = functools.reduce(tf.logical_or, cut)
+            is_cut = is_cut[:, None] if name == "n_best" else is_cut
+            return {**outputs, "truncated": outputs["truncated"] | is_cut}
+
+        inputs = [_TEXT, _TRANSLATION] if name == "score" else [_TEXT]
+        return tf.function(answer, inputs, autograph=False)
+
+    def _bounded(self, function: Callable, inputs: list[tf.TensorSpec], beams: int) -> Any:
+        """Like `function`, but it takes any number of rows, and runs together those that fit."""
+        units, limit = self._options.units, self.decoding.max_length
+
+        def rows_that_fit(longest_bytes: tf.Tensor) -> tf.Tensor:
+            tokens = tf.cast(tf.minimum(longest_bytes + 2, limit), tf.int64)
+            # A beam has its logits, their softmax, and its attention to each token. A token has
+            # the encoder's gates and states, and the weight that each step gave it.
+            beam = 2 * self._target_tokenizer.vocabulary_size + tokens * units
+            return tf.cast(PART_FLOATS // (beams * beam + tokens * (8 * units + limit)), tf.int32)
+
+        graph = tf.function(function, inputs, autograph=False)
+
+        def answer(*columns: tf.Tensor) -> Outputs:
+            part = graph.get_concrete_function()
+            return in_parts(part, columns, part.structured_outputs, rows_that_fit)
+
+        return answer
+
+    def _translate(self, text: tf.Tensor, beam_size: int | None = None) -> Outputs:
+        source, size = self._read_source(text), beam_size or self.decoding.beam_size
+        return self._write(self._writer.best(self._encode(source), size), source)
+
+    def _greedy(self, text: tf.Tensor) -> Outputs:
+        return self._translate(text, 1)
+
+    def _n_best(self, text: tf.Tensor) -> Outputs:
+        source = self._read_source(text)
+        texts, scores, met_limit = self._writer.n_best(self._encode(source))
+        return {
+            "translations": texts,
+            "scores": scores,
+            "truncated": met_limit | source.cut[:, None],
+        }
+
+    def _score(self, text: tf.Tensor, translation: tf.Tensor) -> Outputs:
+        source = self._read_source(text)
+        target = self._read(translation, self._target_tokenizer)
+        log_probabilities, _ = self._writer.force(self._encode(source).encoded, target.ids)
+        is_token = tf.not_equal(target.ids, PADDING_ID)
+        # Summed in float64, since float32 rounding would depend on the batch's padding.
+        terms = tf.cast(tf.where(is_token, log_probabilities, 0.0), tf.float64)
+        total = tf.cast(tf.reduce_sum(terms, 1), tf.float32)
+        # As in the other signatures, blank text is certain to give a blank translation.
+        total = tf.where(tf.equal(source.lengths, 1) & tf.equal(target.lengths, 1), 0.0, total)
+        return {
+            "log_probability": total,
+            "score": total / tf.cast(target.lengths, tf.float32) ** self.decoding.length_penalty,
+            "truncated": source.cut | target.cut,
+        }
+
+    def _align(self, text: tf.Tensor) -> Outputs:
+        source, size = self._read_source(text), self.decoding.max_length
+        encoded = self._encode(source)
+        found = self._writer.best(encoded, self.decoding.beam_size)
+        ids, weights = self._writer.attention(encoded, found)
+
+        def widen(x: tf.Tensor) -> tf.Tensor:
+            """Pads to the limit, since a width that followed the batch would tell of other rows."""
+            x = x[:, :size]
+            padding = [[0, 0], *([0, size - n] for n in tf.unstack(tf.shape(x))[1:])]
+            return tf.ensure_shape(tf.pad(x, padding), [None] + [size] * (x.shape.rank - 1))
+
+        def pieces(ids: tf.Tensor, tokenizer: Tokenizer) -> tf.Tensor:
+            return tf.gather(["", *tokenizer.pieces[1:]], widen(ids))
+
+        return {
+            **self._write(found, source),
+            "source_tokens": pieces(source.ids, self._source_tokenizer),
+            "source_length": source.lengths,
+            "target_tokens": pieces(ids, self._target_tokenizer),
+            "target_length": found.lengths,
+            "attention": widen(weights),
+        }
+
+    def _read_source(self, text: tf.Tensor) -> _Text:
+        return self._read(text, self._source_tokenizer, self._options.rare_spaces)
+
+    def _read(self, text: tf.Tensor, tokenizer: Tokenizer, rare_spaces: str = "") -> _Text:
+        for unread in (f"^{_INVISIBLE}$", "^\ufeff", f"^{_SPACE}", f"{_SPACE}$"):
+            text = tf.strings.regex_replace(text, unread, "")
+        ids = tokenizer.tokenize(nfc(spaces.as_plain(text, rare_spaces)))
+        words = tf.cast(ids.row_lengths(), tf.int32)
+        kept = tf.minimum(words, self.decoding.max_length - 1)
+        positions = tf.range(tf.maximum(tf.reduce_max(kept), 0) + 1)
+        padded = tf.pad(ids.to_tensor(), [[0, 0], [0, 1]])[:, : tf.size(positions)]
+        padded = tf.where(positions < kept[:, None], padded, PADDING_ID)
+        padded = tf.where(tf.equal(positions, kept[:, None]), END_ID, padded)
+        return _Text(padded, kept + 1, kept < words)
+
+    def _encode(self, text: _Text) -> Source:
+        limits = tf.fill(tf.shape(text.lengths), self.decoding.max_length)
+        if ratio := self._options.max_length_ratio:
+            by_ratio = tf.cast(tf.cast(text.lengths, tf.float32) * ratio, tf.int32)
+            limits = tf.minimum(limits, by_ratio + LENGTH_MARGIN)
+        return Source(self._model.encode({"source": text.ids}), limits, tf.equal(text.lengths, 1))
+
+    def _write(self, found: search.SearchResult, source: _Text) -> Outputs:
+        return {
+            "translation": self._writer.spell(found.tokens),
+            "score": found.scores,
+            "truncated": found.truncated | source.cut,
+        }
+
+
+def _checked(*columns: tf.Tensor) -> list[tf.Tensor]:
+    """A request's inputs, cut to one byte more than is read, so that the cut is still seen."""
+    sizes, inner_sizes = zip(*(tf.unstack(shape_of(x)[:2], 2) for x in columns), strict=True)
+    is_flat = tf.not_equal(sizes, -1) & tf.equal(inner_sizes, -1)
+    rules = {
+        'Each input must be a flat list of strings, such as ["a", "b"].': is_flat,
+        "`text` and `translation` must have the same number of rows.": tf.equal(sizes, sizes[0]),
+    }
+    rows = [tf.strings.substr(x, 0, MAX_INPUT_BYTES + 1) for x in asserted(rules, columns)]
+    total = tf.reduce_sum(tf.minimum(row_bytes(rows), MAX_INPUT_BYTES))
+    return asserted({"Send at most 4 MiB of text.": total <= _MAX_REQUEST_BYTES}, rows)
+
+
+def _readable(text: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The first `MAX_INPUT_BYTES` of each row as valid UTF-8, and whether it had more."""
+    cut = tf.strings.length(text) > MAX_INPUT_BYTES
+    text = valid_utf8(tf.strings.substr(text, 0, MAX_INPUT_BYTES))
+    # The cut may have fallen inside a character.
+    return tf.where(cut, tf.strings.regex_replace(text, "\ufffd$", ""), text), cut

@@ -1,0 +1,1 @@
+"""What all models that write tokens share: vocabularies, the decoder, its losses and scores."""

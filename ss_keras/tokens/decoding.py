@@ -1,0 +1,156 @@
+"""From an encoder's states to text, in the graph. Every model of tokens answers through this."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from ss_keras import search
+from ss_keras.errors import MAX_BEAM_SIZE, MAX_LENGTH, check_number
+from ss_keras.ops import tensors
+from ss_keras.ops.scan import scan
+from ss_keras.ops.weights import LaidOutBeforeLoop
+from ss_keras.tokens.interfaces import Decoder, Encoded
+from ss_keras.tokens.tokenizer import END_ID, PADDING_ID, START_ID, Tokenizer
+
+# About how many numbers the rows that run together may hold at once: 256 MiB of them.
+PART_FLOATS = 2**26
+# A beam is given up when this many more tokens, at no cost, would not make it win.
+_LOOKAHEAD = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Decoding:
+    """The settings that are fixed in a graph. docs/exports.md describes them."""
+
+    beam_size: int
+    max_length: int
+    length_penalty: float = 1.0
+
+    def __post_init__(self) -> None:
+        vars(self).update(
+            beam_size=check_number("beam_size", self.beam_size, 1, MAX_BEAM_SIZE, whole=True),
+            max_length=check_number("max_length", self.max_length, 2, MAX_LENGTH, whole=True),
+            length_penalty=float(check_number("length_penalty", self.length_penalty, 0, 5)),
+        )
+
+    @classmethod
+    def of(
+        cls, usual: Any, beam_size: int | None, length_penalty: float, max_length: int | None = None
+    ) -> "Decoding":
+        """What a caller asked for, and otherwise what is `usual` for the model."""
+        beam_size = usual.beam_size if beam_size is None else beam_size
+        max_length = usual.max_length if max_length is None else max_length
+        return cls(beam_size, max_length, length_penalty)
+
+
+class Source(NamedTuple):
+    """The rows to be answered."""
+
+    encoded: Encoded
+    limits: tf.Tensor  # [batch]: the most tokens in an answer
+    is_blank: tf.Tensor  # [batch]: its one answer is blank, and certain
+
+
+@dataclasses.dataclass
+class Writer:
+    """Searches with `decoder`, and never writes the ids in `unspoken`."""
+
+    decoder: Decoder
+    tokenizer: Tokenizer
+    decoding: Decoding
+    unspoken: Sequence[int]
+
+    def best(self, source: Source, beam_size: int) -> search.SearchResult:
+        if beam_size == 1:
+            found = self._search(search.greedy_search, source)
+        else:
+            found = search.SearchResult(*(x[:, 0] for x in self._beams(source, beam_size)))
+        return _blank_where(found, source.is_blank)
+
+    def n_best(self, source: Source) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """Distinct texts, their scores and whether each met its limit: `[batch, beam_size]`."""
+        size = self.decoding.beam_size
+        found = self._beams(source, size, num_results=size)
+        found = _blank_where(found, source.is_blank[:, None], tf.range(size) > 0)
+        batch, _, width = tf.unstack(tf.shape(found.tokens))
+        texts = tf.reshape(self.spell(tf.reshape(found.tokens, [batch * size, width])), [-1, size])
+        # Other tokens may spell the same text. Its later slots are emptied, and go to the end.
+        is_earlier = tf.range(size) < tf.range(size)[:, None]
+        repeats = tf.reduce_any(tf.equal(texts[:, :, None], texts[:, None]) & is_earlier, 2)
+        scores, order = tf.math.top_k(tf.where(repeats, search.NO_SCORE, found.scores), size)
+        slots = tf.where(repeats, "", texts), found.truncated & ~repeats
+        texts, met_limit = (tf.gather(x, order, batch_dims=1) for x in slots)
+        texts, scores, met_limit = (
+            tf.ensure_shape(x, [None, size]) for x in (texts, scores, met_limit)
+        )
+        return texts, scores, met_limit
+
+    def attention(self, source: Source, found: search.SearchResult) -> tuple[tf.Tensor, tf.Tensor]:
+        """The ids that were `found` and their weights, `[batch, time, positions]`, both padded."""
+        ids = tf.pad(found.tokens, [[0, 0], [0, 1]])  # at least one step
+        is_token = tf.sequence_mask(found.lengths, tf.shape(ids)[1])
+        ids = tf.where(is_token, ids, PADDING_ID)
+        return ids, tf.where(is_token[:, :, None], self.force(source.encoded, ids)[1], 0.0)
+
+    def force(self, encoded: Encoded, target: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Each target token's log-probability, and the attention weights of its step."""
+        (state, memory), bias = self.decoder.start(encoded), self._bias()
+
+        def step(inputs: tuple, state: Any) -> tuple[tuple, Any]:
+            previous, token = inputs
+            out = self.decoder.step(previous, state, memory)
+            chosen = tf.gather(tf.nn.log_softmax(out.logits + bias), token, batch_dims=1)
+            return (chosen, out.weights), out.state
+
+        target = tf.transpose(target)
+        previous = tf.pad(target[:-1], [[1, 0], [0, 0]], constant_values=START_ID)
+        log_probabilities, weights = scan(step, state, (previous, target))
+        return tensors.swap_time_and_batch(log_probabilities), tensors.swap_time_and_batch(weights)
+
+    def spell(self, tokens: tf.Tensor) -> tf.Tensor:
+        # Byte pieces can spell a line break, and one line in must give one line out.
+        return tf.strings.regex_replace(self.tokenizer.detokenize(tokens), r"[\n\r]", " ")
+
+    def _bias(self) -> tf.Tensor:
+        never = tf.one_hot(self.unspoken, self.tokenizer.vocabulary_size)
+        return tf.reduce_sum(never, 0) * search.NO_SCORE
+
+    def _search(self, method: Callable, source: Source, **options: Any) -> search.SearchResult:
+        state, memory = self.decoder.start(source.encoded)
+        operations = LaidOutBeforeLoop(self.decoder.output_bias, self._bias())
+
+        def step(tokens: tf.Tensor, state: Any, memory: Any) -> tuple[tf.Tensor, Any]:
+            with operations.in_place():
+                out = self.decoder.step(tokens, state, memory)
+            return out.logits, out.state
+
+        return method(
+            step,
+            state,
+            start_id=START_ID,
+            end_id=END_ID,
+            max_length=tf.where(source.is_blank, 1, source.limits),
+            length_penalty=self.decoding.length_penalty,
+            memory=memory,
+            **options,
+        )
+
+    def _beams(self, source: Source, size: int, num_results: int = 1) -> search.SearchResult:
+        # A penalty above 1 asks for long outputs, which may well win late.
+        lookahead = _LOOKAHEAD if self.decoding.length_penalty <= 1 else None
+        options = {"beam_size": size, "num_results": num_results, "lookahead": lookahead}
+        return self._search(search.beam_search, source, **options)
+
+
+def _blank_where(
+    found: search.SearchResult, blank: tf.Tensor, spare: tf.Tensor | bool = False
+) -> search.SearchResult:
+    """A blank source has one answer, blank and certain. Its `spare` slots are empty."""
+    return search.SearchResult(
+        tf.where(blank[..., None], END_ID, found.tokens),
+        tf.where(blank, 0, found.lengths),
+        tf.where(blank, tf.where(spare, search.NO_SCORE, 0.0), found.scores),
+        found.truncated & ~blank,
+    )

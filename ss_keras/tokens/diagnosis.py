@@ -1,0 +1,160 @@
+"""Measures how much a trained model suffers from being fed its own tokens."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from ss_keras.errors import InputError, check_number
+from ss_keras.features.feature_spec import held_out
+from ss_keras.forecasting.diagnosis import diagnose_forecasts
+from ss_keras.forecasting.forecaster import Forecaster
+from ss_keras.tokens.scoring import score
+from ss_keras.tokens.tokenizer import NUM_RESERVED, PADDING_ID
+
+_RECOVERY_STEPS = 5
+_REPEATED_ORDER = 3
+# A position that fewer of the sentences reach tells little.
+_LEAST_SHARE = 0.02
+
+
+def diagnose(model: Any, corpus: Any, *, max_pairs: int = 1000) -> dict[str, Any]:
+    """The signs of exposure bias on held-out data. docs/compare.md describes each.
+
+    >>> results = diagnose(model, valid)
+    >>> results["teacher_forced"] - results["free_running"]
+
+    Args:
+        model: A trained `Seq2Seq`, `EncoderDecoder` or `Forecaster`.
+        corpus: Pairs that it was not trained on: a `Corpus`, or `(features, texts)`. For a
+            `Forecaster`, one series or a list.
+        max_pairs: How many pairs, or windows, to draw.
+
+    Returns:
+        A dict of plain values. `teacher_forced` and `free_running` are token accuracies in percent.
+        `by_position` and `recovery` are lists with a dict for each place in the sentence. The rest
+        are `pairs`, `repetition` and `length_ratio`.
+
+        For a `Forecaster`, `teacher_forced`, `free_running` and `last_value` are mean squared
+        errors in standardised units, over `windows` windows. `by_step` has them for each step.
+    """
+    max_pairs = check_number("max_pairs", max_pairs, 1, whole=True)
+    if isinstance(model, Forecaster):
+        return diagnose_forecasts(model, corpus, max_pairs)
+    if not hasattr(model, "write_for"):
+        raise InputError(
+            f"`model` must be a Seq2Seq, an EncoderDecoder or a Forecaster. Received: {type(model)}"
+        )
+    model.check_pairs(corpus := held_out(corpus))
+    corpus = corpus.from_lists(*zip(*corpus.sample(max_pairs), strict=True))
+    predict = _predictor(model.inference.model())
+    by_position = _Tally(("teacher_forced", "free_running"))
+    recovery = _Tally(("undisturbed", "after_wrong_token"))
+    batches = model.make_dataset(corpus, shuffle=False)
+    for x, targets, _ in batches.as_numpy_iterator():
+        source, fed, is_token = x, x.pop("decoder_input"), targets != PADDING_ID
+        positions = np.broadcast_to(np.arange(targets.shape[1]), targets.shape)
+        forced, wrong = predict(source, fed, np.zeros_like(fed), targets)
+        free, _ = predict(source, fed, np.int32(positions > 0), targets)
+        by_position.add(positions + 1, is_token, forced == targets, free == targets)
+        # A third of the way in, the likeliest wrong token takes the true one's place.
+        place = np.maximum(1, is_token.sum(1, keepdims=True) // 3)
+        spoiled = np.where(positions == place, np.roll(wrong, 1, axis=1), fed)
+        after, _ = predict(source, spoiled, np.zeros_like(fed), targets)
+        later = positions - place + 1
+        counted = is_token & (later >= 1) & (later <= _RECOVERY_STEPS)
+        recovery.add(later, counted, forced == targets, after == targets)
+
+    references = corpus.references()
+    translations = model.write_for(references, 1)
+    scores = score(translations, list(references.values()))
+    sides = {"translations": translations, "references": [row[0] for row in references.values()]}
+    pairs = by_position.counts[1][0]
+    return {
+        "pairs": int(pairs),
+        **by_position.percentages(np.sum(list(by_position.counts.values()), 0)),
+        "by_position": by_position.rows("position", _LEAST_SHARE * pairs),
+        "recovery": recovery.rows("tokens_later", _LEAST_SHARE * pairs),
+        "repetition": {
+            side: _repetition(model.target_tokenizer.tokenize(lines).to_list())
+            for side, lines in sides.items()
+        },
+        "length_ratio": scores.length_ratio,
+    }
+
+
+def _predictor(model: Any) -> Callable[..., list[np.ndarray]]:
+    """At each position, the most probable token, and the most probable word that is wrong."""
+
+    inputs = [model.source_spec(), *[tf.TensorSpec([None, None], tf.int32)] * 3]
+
+    @tf.function(input_signature=inputs, autograph=False)
+    def predict(source: Any, fed: Any, flags: Any, targets: Any) -> list[tf.Tensor]:
+        probabilities = model.decoder.unroll(fed, flags, model.encode(source), None).probabilities
+        ids = tf.range(model.decoder.vocabulary_size)
+        is_wrong = tf.not_equal(ids, tf.transpose(targets)[:, :, None]) & (ids >= NUM_RESERVED)
+        choices = (probabilities, tf.where(is_wrong, probabilities, -1.0))
+        return [tf.transpose(tf.argmax(p, -1, tf.int32)) for p in choices]
+
+    return lambda *arrays: [tokens.numpy() for tokens in predict(*arrays)]
+
+
+@dataclasses.dataclass
+class _Tally:
+    """For each place: how many tokens stand there, and how many of them each column got right."""
+
+    columns: tuple[str, ...]
+    counts: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
+
+    def add(self, places: np.ndarray, counted: np.ndarray, *is_right: np.ndarray) -> None:
+        for place in np.unique(places[counted]).tolist():
+            here = counted & (places == place)
+            found = np.array([here.sum(), *(right[here].sum() for right in is_right)])
+            self.counts[place] = self.counts.get(place, 0) + found
+
+    def percentages(self, counts: np.ndarray) -> dict[str, float]:
+        return dict(zip(self.columns, (100 * counts[1:] / counts[0]).tolist(), strict=True))
+
+    def rows(self, name: str, least: float) -> list[dict[str, Any]]:
+        return [
+            {name: place, "tokens": int(counts[0]), **self.percentages(counts)}
+            for place, counts in sorted(self.counts.items())
+            if counts[0] >= least
+        ]
+
+
+def _repetition(sentences: Iterable[list[int]]) -> float:
+    """The percentage of token trigrams that have stood earlier in their own sentence."""
+    repeated = total = 0
+    for ids in sentences:
+        grams = collections.Counter(zip(*(ids[i:] for i in range(_REPEATED_ORDER)), strict=False))
+        repeated += grams.total() - len(grams)
+        total += grams.total()
+    return 100 * repeated / max(1, total)
+
+
+def text(results: dict[str, Any]) -> str:
+    """The results, for a terminal."""
+
+    def table(heading: str, rows: list[dict[str, Any]]) -> list[str]:
+        """Each row has its place, its number of tokens and two percentages."""
+        names = [name.replace("_", " ") for name in list(rows[0])[2:]] if rows else ["", ""]
+        lines = ["", f"{heading:<12}{'tokens':>8}{names[0]:>16}{names[1]:>19}"]
+        return lines + ["{:<12}{:>8}{:>15.1f}%{:>18.1f}%".format(*row.values()) for row in rows]
+
+    repetition = results["repetition"]
+    return "\n".join(
+        [
+            f"Token accuracy on {results['pairs']:,} pairs: {results['teacher_forced']:.1f}% "
+            f"teacher-forced, and {results['free_running']:.1f}% free-running.",
+            *table("Position", results["by_position"]),
+            *table("Tokens later", results["recovery"]),
+            "",
+            f"Repeated trigrams: {repetition['translations']:.2f}% in greedy translations, and "
+            f"{repetition['references']:.2f}% in the references.",
+            f"Length ratio: {results['length_ratio']:.3f}",
+        ]
+    )
