@@ -18,6 +18,8 @@ import sys
 import time
 from pathlib import Path
 
+from ss_keras.text.loading import load_model
+
 CASES = {"The usual": (1, 1), "Ten times the lines": (10, 1), "Ten times the length": (1, 10)}
 # The most that each case may multiply the time for a token, and the memory, with room for noise.
 BOUNDS = ((1.3, 2), (4, 10))
@@ -32,9 +34,8 @@ def measure(path: Path, lines: list[str]) -> tuple[int, float, float]:
     from ss_keras.errors import MAX_LENGTH
     from ss_keras.text.signatures import LENGTH_MARGIN
     from ss_keras.tokens.tokenizer import END_ID
-    from ss_keras.training import keras_file
 
-    model = keras_file.load_model(path, dtype="float32", max_length=MAX_LENGTH)
+    model = load_model(path, dtype="float32", max_length=MAX_LENGTH)
     bias = model.decoder.output_bias.numpy()
     bias[END_ID] = -1e9
     model.decoder.output_bias.assign(bias)

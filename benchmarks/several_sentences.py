@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import ss_keras
-from ss_keras.training import keras_file
+from ss_keras.text.loading import load_model
 
 TIMED_LINES = 200
 
@@ -26,7 +26,7 @@ def main() -> None:
     parser.add_argument("files", type=Path, nargs=2)
     args = parser.parse_args()
     sources, targets = (path.read_text("utf-8").splitlines() for path in args.files)
-    split, whole = (keras_file.load_model(args.model, dtype="float32") for _ in range(2))
+    split, whole = (load_model(args.model, dtype="float32") for _ in range(2))
     if split.splitter is None:
         parser.error("this model does not split its lines")
     whole.splitter = None

@@ -16,7 +16,7 @@ from toy import assert_same_weights, command, metrics, toy_files
 from ss_keras.callbacks import checkpoint_file
 from ss_keras.runs import runner
 from ss_keras.text import presets
-from ss_keras.training import keras_file
+from ss_keras.text.loading import load_model
 from ss_keras.training.learning_rate import RateCurve
 
 STORED = Path(__file__).parent / "stored"
@@ -127,7 +127,7 @@ def test_schedules_feeds_and_layers_open_from_their_configs(expected):
 @pytest.mark.usefixtures("_other_presets")
 def test_a_model_keeps_the_values_that_its_preset_had(stored, expected):
     for name in ("deep", "paddle"):
-        found = keras_file.load_model(stored / f"{name}.keras").architecture
+        found = load_model(stored / f"{name}.keras").architecture
         for key in ("learning_rate", "batch_tokens", "batch_size"):
             assert getattr(found, f"usual_{key}") == expected["presets"][found.preset][key]
 

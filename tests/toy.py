@@ -9,7 +9,7 @@ import pytest
 
 import ss_keras
 from ss_keras.cli import app
-from ss_keras.training import keras_file
+from ss_keras.text.loading import load_model
 
 WORDS = {
     "eins": "one",
@@ -73,6 +73,6 @@ def metrics(run):
 
 def assert_same_weights(first, second):
     """Takes models, or the paths of `.keras` files."""
-    models = (keras_file.load_model(m) if isinstance(m, Path) else m for m in (first, second))
+    models = (load_model(m) if isinstance(m, Path) else m for m in (first, second))
     for a, b in zip(*(model.trainable_weights for model in models), strict=True):
         np.testing.assert_allclose(a.numpy(), b.numpy(), atol=1e-5, rtol=0, err_msg=a.path)

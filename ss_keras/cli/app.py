@@ -25,6 +25,7 @@ from ss_keras.errors import MAX_BEAM_SIZE, MAX_WAIT, InputError, log
 from ss_keras.runs.merge_settings import overlay, recipe_settings, settings_for
 from ss_keras.runs.settings import DATA, Pairs, Settings, flag
 from ss_keras.runs.settings_file import read_toml
+from ss_keras.text.loading import load_model
 from ss_keras.tokens.corpus import Corpus, read_lines
 from ss_keras.tokens.corpus.lines import MAX_LINE_CHARACTERS, read_file
 from ss_keras.tokens.scoring import mark_merged, score
@@ -134,9 +135,8 @@ def _show_first_pair(corpus: Corpus) -> None:
 def _open(model: Path) -> Any:
     load_tensorflow()
     from ss_keras.runs import run_folder
-    from ss_keras.training import keras_file
 
-    return keras_file.load_model(run_folder.model_path(model), dtype="float32")
+    return load_model(run_folder.model_path(model), dtype="float32")
 
 
 def _typed_options(context: Any, options: dict[str, Any]) -> dict[str, Any]:

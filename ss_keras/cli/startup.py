@@ -31,7 +31,7 @@ def load_tensorflow(uses_gpu: bool = True) -> None:
         from ss_keras.ops.cpu_tuning import tune_for_cpu
 
         tune_for_cpu()
-        import ss_keras.training.keras_file  # noqa: F401
+        import ss_keras.text.loading  # noqa: F401
     finally:
         os.dup2(stderr, 2)
         os.close(stderr)

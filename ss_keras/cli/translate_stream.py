@@ -14,7 +14,7 @@ from ss_keras.errors import InputError
 from ss_keras.runs import run_folder
 from ss_keras.serving import export_format, publishing, saved_model
 from ss_keras.text import translating
-from ss_keras.training import keras_file
+from ss_keras.text.loading import load_model
 
 _CHUNK_LINES = 2000
 
@@ -35,7 +35,7 @@ class Translator:
         if tf.io.gfile.isdir(model) and not Path(model, run_folder.MANIFEST).exists():
             beam_size, self._signature = self._open_export(model, name, beam_size, length_penalty)
         else:
-            self._model = keras_file.load_model(run_folder.model_path(Path(model)), dtype="float32")
+            self._model = load_model(run_folder.model_path(Path(model)), dtype="float32")
             if beam_size is None:
                 beam_size = max(self._model.architecture.beam_size, n_best or 1)
             penalty = 1.0 if length_penalty is None else length_penalty

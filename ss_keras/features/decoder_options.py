@@ -7,8 +7,7 @@ from ss_keras.cell import ScheduledSamplingCell
 from ss_keras.errors import MAX_BEAM_SIZE, MAX_LENGTH, InputError, check_choice, check_number
 from ss_keras.layers import attention, wrapped_cell
 from ss_keras.layers.rnn_cells import GRUCell, LSTMCell
-from ss_keras.text.parts import draw_matrices
-from ss_keras.tokens.decoder import AlignedDecoder, RNNDecoder
+from ss_keras.tokens.decoder import AlignedDecoder, RNNDecoder, draw_matrices
 
 _CELLS = {"gru": GRUCell, "lstm": LSTMCell}
 

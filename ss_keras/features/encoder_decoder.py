@@ -15,17 +15,18 @@ import tensorflow as tf
 from ss_keras.errors import MAX_WAIT, InputError, check_number, check_version, did_you_mean, plain
 from ss_keras.features import custom_encoder, decoder_options, feature_targets, generating
 from ss_keras.features.feature_batches import FeatureBatches
-from ss_keras.features.feature_spec import Examples, FeatureSpec, feature_rows
+from ss_keras.features.feature_spec import FeatureSpec
 from ss_keras.features.padding_probe import PaddingProbe
 from ss_keras.features.signatures import MAX_ALIGNED_ROWS, FeatureSignatures, count_positions
 from ss_keras.ops import distribute, tensors, user_layers
 from ss_keras.serving import saved_model
 from ss_keras.serving.row_parts import MAX_ROWS
-from ss_keras.text import batching
 from ss_keras.tokens.decoding import Decoding
+from ss_keras.tokens.examples import Examples, feature_rows
 from ss_keras.tokens.interfaces import Encoded
 from ss_keras.tokens.sentence_loss import SentenceLoss
 from ss_keras.tokens.sequence_model import SequenceModel
+from ss_keras.tokens.targets import report_skipped
 from ss_keras.tokens.tokenizer import END_ID, Tokenizer
 from ss_keras.training import freezing, metadata
 
@@ -181,7 +182,7 @@ class EncoderDecoder(SequenceModel):
         kept = [
             i for i, x in enumerate(targets) if self.aligned or len(x) <= self.options.max_length
         ]
-        batching.report_skipped(len(examples), len(kept), self.options.max_length)
+        report_skipped(len(examples), len(kept), self.options.max_length)
         rows = [examples.rows[i] for i in kept]
         batches = FeatureBatches(
             self.features, rows, [targets[i] for i in kept], self._padding.allows(rows)

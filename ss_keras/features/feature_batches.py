@@ -7,8 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from ss_keras.features.feature_spec import FeatureSpec
-from ss_keras.text import batching
+from ss_keras.tokens.targets import shifted
 from ss_keras.tokens.tokenizer import PADDING_ID
+from ss_keras.training.batches import BATCHES_PER_BUCKET, in_passes, least_padding, pick
 
 # A user's encoder takes longer to compile than ours.
 _MAX_BUCKETS = 4
@@ -46,7 +47,7 @@ class FeatureBatches:
         widths = [self._lengths[:, bucket].max(1) for bucket in buckets]
 
         def read(number: int, slot: int) -> list[np.ndarray]:
-            index, places = batching.pick(sizes, slot, None if seed is None else (seed, number))
+            index, places = pick(sizes, slot, None if seed is None else (seed, number))
             rows = multiple * math.ceil(math.ceil(sizes[index][0] / sizes[index][1]) / multiple)
             return self._read(buckets[index][places], rows, *widths[index])
 
@@ -71,9 +72,9 @@ class FeatureBatches:
         edges = np.unique(np.quantile(sources, np.linspace(0, 1, _MAX_RANKS), method="higher"))
         is_long = self._lengths > 2 * np.quantile(self._lengths, 0.98, axis=1, keepdims=True)
         places = np.where(is_long.any(0), len(edges), np.searchsorted(edges, sources))
-        count = max(1, num_batches // batching.BATCHES_PER_BUCKET) + bool(is_long.any())
+        count = max(1, num_batches // BATCHES_PER_BUCKET) + bool(is_long.any())
         shares = np.stack([sources / sources.mean(), targets / targets.mean()])
-        chosen = batching.least_padding(places, None, shares, min(_MAX_BUCKETS, count))
+        chosen = least_padding(places, None, shares, min(_MAX_BUCKETS, count))
         return [np.flatnonzero(chosen == bucket) for bucket in np.unique(chosen)]
 
     def _read(self, chosen: np.ndarray, rows: int, length: int, width: int) -> list[np.ndarray]:
@@ -83,7 +84,7 @@ class FeatureBatches:
             padded[: self._lengths[1, index]] = self._targets[index]
         source = self._spec.stack([self._rows[index] for index in filled], length)
         weights = (target != PADDING_ID).astype(np.float32)
-        return [source, self._lengths[0, filled], batching.shifted(target), target, weights]
+        return [source, self._lengths[0, filled], shifted(target), target, weights]
 
     def _in_passes(self, read: Callable, count: int, pass_number: Callable) -> tf.data.Dataset:
         ids, lengths = tf.TensorSpec([None, None], tf.int32), tf.TensorSpec([None], tf.int32)
@@ -97,4 +98,4 @@ class FeatureBatches:
             names = ("source", "source_length", "decoder_input")
             return dict(zip(names, x, strict=True)), target, weights
 
-        return batching.in_passes(batch, count, pass_number)
+        return in_passes(batch, count, pass_number)

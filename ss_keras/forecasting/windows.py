@@ -12,7 +12,7 @@ import tensorflow as tf
 from ss_keras.errors import InputError
 from ss_keras.forecasting.moments import moments
 from ss_keras.forecasting.series import Columns, Series
-from ss_keras.text.batching import in_passes, permute
+from ss_keras.training.batches import in_passes, permute
 
 Inputs = dict[str, np.ndarray]
 _BLOCK = 4096

@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from ss_keras.errors import InputError, check_number
-from ss_keras.text.batching import in_passes, permute
 from ss_keras.training import metadata
+from ss_keras.training.batches import in_passes, permute
 
 
 def read(x: dict[str, Any], y: Any, weights: Any) -> tuple:

@@ -7,10 +7,10 @@ from ss_keras.runs import run_folder
 from ss_keras.runs.defaults import Defaults
 from ss_keras.runs.settings import ADJUSTABLE, PRECISIONS, SHAPE, VOCABULARY, Settings
 from ss_keras.text import architecture
+from ss_keras.text.loading import load_model
 from ss_keras.text.seq2seq import Seq2Seq
 from ss_keras.tokens.corpus import Corpus
 from ss_keras.tokens.sentence_loss import SentenceLoss
-from ss_keras.training import keras_file
 from ss_keras.training.optimizer import RunAdam
 
 _FEEDS: dict[str, Any] = {
@@ -45,7 +45,7 @@ def new_model(settings: Settings, defaults: Defaults, corpus: Corpus) -> Seq2Seq
         return Seq2Seq.from_corpus(corpus, placeholders=options.pop("placeholder", ()), **options)
     if "dropout" in options:
         options |= dict.fromkeys(architecture.DROPOUTS, options.pop("dropout"))
-    model = keras_file.load_model(run_folder.model_path(settings.init_from), **options)
+    model = load_model(run_folder.model_path(settings.init_from), **options)
     model.sampling_flags.reset_counts()  # Schedules over batches and tokens start again.
     return model
 

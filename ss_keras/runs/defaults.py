@@ -10,6 +10,7 @@ from ss_keras.runs.settings import LENGTHS, Settings
 from ss_keras.text import corpus_defaults, presets
 from ss_keras.tokens import scoring, significance, text_kind
 from ss_keras.tokens.corpus import Corpus
+from ss_keras.tokens.optimizers import FINE_TUNING
 
 _EPOCHS, _MOST_EPOCHS = 12, 60
 # For so few words that a model learns them by heart. Heavy sampling and dropout slow the learning.
@@ -68,7 +69,7 @@ class Defaults:
                 epochs=_epochs_for(_FINE_TUNING_PAIRS / len(corpus)),
                 # The usual 25 batches an epoch would have fewer.
                 batch_size=_FINE_TUNING_ROWS if len(corpus) < 25 * _FINE_TUNING_ROWS else None,
-                optimizer=presets.FINE_TUNING,
+                optimizer=FINE_TUNING,
                 optimizer_takes_rate=True,
                 scores_start=True,
                 least_held_out=significance.FEW_ROWS,

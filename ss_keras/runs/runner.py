@@ -18,6 +18,7 @@ from ss_keras.runs.metrics_log import Recorder
 from ss_keras.runs.progress_bar import ProgressBar
 from ss_keras.runs.settings import SHAPE, Settings, flag
 from ss_keras.runs.time_limit import PhaseLength
+from ss_keras.text.loading import load_model
 from ss_keras.text.seq2seq import Seq2Seq
 from ss_keras.tokens.corpus import Corpus
 from ss_keras.training import keras_file
@@ -66,7 +67,7 @@ def train(
             if resumes:
                 if settings.init_from and not settings.init_from.exists():
                     log.warning(f"{settings.init_from} is gone. The run's checkpoint is enough.")
-                model = keras_file.load_model(folder / checkpoint_file.FILE_NAME)
+                model = load_model(folder / checkpoint_file.FILE_NAME)
             else:
                 model = building.new_model(settings, defaults, corpus)
             building.compile_model(model, settings, defaults)

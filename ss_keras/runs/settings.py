@@ -6,14 +6,9 @@ from typing import Any
 
 from ss_keras.errors import MAX_SAMPLES, InputError, check_choice, check_number, local_path, plain
 from ss_keras.text.architecture import Architecture
-from ss_keras.text.presets import (
-    FINE_TUNING,
-    LATE_SCHEDULE,
-    LITTLE_TEXT_PAIRS,
-    LITTLE_TEXT_SCHEDULE,
-    PRESETS,
-)
+from ss_keras.text.presets import LATE_SCHEDULE, LITTLE_TEXT_PAIRS, LITTLE_TEXT_SCHEDULE, PRESETS
 from ss_keras.tokens.corpus import Corpus
+from ss_keras.tokens.optimizers import FINE_TUNING
 from ss_keras.tokens.scoring import MONITORS
 
 PRECISIONS = {"float32": "float32", "bfloat16": "mixed_bfloat16", "float16": "mixed_float16"}

@@ -12,10 +12,10 @@ import tensorflow as tf
 
 from ss_keras.errors import InputError
 from ss_keras.ops import distribute, tensors
+from ss_keras.ops.strings import text_ops
 from ss_keras.serving import export_folders, export_format, verification
 from ss_keras.serving.export_format import GRAPH, MANIFEST, WARM_UP, read_manifest, reason
 from ss_keras.serving.queues import Queues
-from ss_keras.tokens.tokenizer import text_ops
 
 
 class Signatures(Protocol):

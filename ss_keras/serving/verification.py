@@ -10,6 +10,7 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf import saved_model_pb2
 
+from ss_keras.ops.strings import text_ops
 from ss_keras.serving.export_format import (
     GRAPH,
     WARM_UP,
@@ -18,7 +19,6 @@ from ss_keras.serving.export_format import (
     read_manifest,
     reason,
 )
-from ss_keras.tokens.tokenizer import text_ops
 
 gfile = tf.io.gfile
 

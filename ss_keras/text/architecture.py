@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ss_keras.errors import MAX_BEAM_SIZE, MAX_LENGTH, InputError, check_choice, check_number, plain
-from ss_keras.text.presets import OPTIMIZERS, SENTENCE_RATE_FACTOR, Preset, preset_named, recipe
+from ss_keras.text.presets import Preset, preset_named
+from ss_keras.tokens.optimizers import OPTIMIZERS, SENTENCE_RATE_FACTOR, recipe
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,48 +7,26 @@ import os
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import tensorflow as tf
 
-from ss_keras.errors import InputError, log
-from ss_keras.ops import distribute
 from ss_keras.text.spaces import as_plain
 from ss_keras.tokens.corpus import Corpus
-from ss_keras.tokens.tokenizer import END_ID, PADDING_ID, START_ID, Tokenizer
+from ss_keras.tokens.targets import report_skipped, shifted
+from ss_keras.tokens.tokenizer import END_ID, PADDING_ID, Tokenizer
+from ss_keras.training.batches import BATCHES_PER_BUCKET, in_passes, least_padding, pick
 
 MAX_BUCKETS = 6
-# A shape costs seconds to compile, so each has to serve this many batches a pass, or to save it
-# this many positions of padding. On a CPU, those repay the compile in about six passes.
-BATCHES_PER_BUCKET, _PADDING_PER_BUCKET = 20, 10_000
+# A shape also repays its compile if it saves a pass this many positions of padding.
+_PADDING_PER_BUCKET = 10_000
 _CHUNK_PAIRS = 2000
 # A batch's padded sources hold at most this many times `batch_tokens`.
 _SOURCE_FACTOR = 8
 _ROWS_IN_ORDER = 32
 # Each replica gets a usual batch of its own, if a pass still has this many updates.
 _LEAST_SHARED_BATCHES = 400
-
-
-def permute(indices: np.ndarray, size: int, key: tuple[int, ...]) -> np.ndarray:
-    """Where `indices` fall in a random permutation of `range(size)`, which is never stored.
-
-    It is a Feistel network on the next even power of two, repeated until the result is in range.
-    """
-    bits = np.uint64(max(1, math.ceil(size.bit_length() / 2)))
-    low = np.uint64(2 ** int(bits) - 1)
-    round_keys = np.random.SeedSequence(key).generate_state(6, np.uint64)
-    result = indices.astype(np.uint64)
-    pending = np.ones(len(result), bool)
-    while pending.any():
-        left, right = result[pending] >> bits, result[pending] & low
-        for round_key in round_keys:
-            mixed = (right + round_key) * np.uint64(0x9E3779B97F4A7C15)
-            mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
-            left, right = right, left ^ ((mixed >> np.uint64(32)) & low)
-        result[pending] = (left << bits) | right
-        pending = result >= size
-    return result.astype(np.int64)
 
 
 @dataclasses.dataclass
@@ -168,44 +146,6 @@ class Batches:
         return in_passes(batch, len(self), pass_number)
 
 
-def pick(
-    sizes: list[tuple[int, int]], slot: int, key: tuple[int, ...] | None
-) -> tuple[int, np.ndarray]:
-    """The bucket of one batch of a pass, and its rows there. `sizes` are (rows, batches)."""
-    firsts = np.cumsum([0, *(num_batches for _, num_batches in sizes)])
-    if key is not None:
-        slot = int(permute(np.array([slot]), int(firsts[-1]), (*key, 0))[0])
-    index = int(np.searchsorted(firsts, slot, side="right")) - 1
-    (num_rows, num_batches), batch = sizes[index], slot - firsts[index]
-    # Equal shares, so that no last batch is left with a few rows.
-    rows = np.arange(*(n * num_rows // num_batches for n in (batch, batch + 1)))
-    return index, rows if key is None else permute(rows, num_rows, (*key, index + 1))
-
-
-def in_passes(batch: Callable, count: int, pass_number: Callable[[], int]) -> tf.data.Dataset:
-    """`batch(number, slot)` for each of `count` slots, where `number` is that of the pass."""
-
-    @tf.autograph.experimental.do_not_convert
-    def one_pass(_: tf.Tensor) -> tf.data.Dataset:
-        number = tf.numpy_function(lambda: np.int64(pass_number()), [], tf.int64)
-        numbers = tf.data.Dataset.from_tensors(number).repeat()
-        return tf.data.Dataset.zip(numbers, tf.data.Dataset.range(count))
-
-    options = tf.data.Options()
-    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
-    # A batch takes under a millisecond, and a tuned buffer logs warnings while XLA compiles.
-    options.autotune.enabled = options.experimental_optimization.inject_prefetch = False
-    # Not `from_generator`, which changes the settings of malloc for the whole process.
-    dataset = (
-        tf.data.Dataset.range(1)
-        .flat_map(one_pass)
-        .map(tf.autograph.experimental.do_not_convert(batch))
-        .apply(tf.data.experimental.assert_cardinality(count))
-    )
-    # A GPU's step may take no longer than that.
-    return (dataset.prefetch(2) if distribute.has_gpu() else dataset).with_options(options)
-
-
 def in_order(
     corpus: Corpus, tokenizers: tuple[Tokenizer, Tokenizer], max_length: int, rare_spaces: str
 ) -> tuple[tf.data.Dataset, np.ndarray]:
@@ -218,11 +158,6 @@ def in_order(
     source, target = (ids[:, :max_length].to_tensor().numpy() for ids in sides)
     rows = {"source": source, "decoder_input": shifted(target)}, target
     return tf.data.Dataset.from_tensor_slices(rows).batch(_ROWS_IN_ORDER), cut
-
-
-def shifted(target: np.ndarray) -> np.ndarray:
-    later = np.pad(target[:, :-1], ((0, 0), (1, 0)), constant_values=START_ID)
-    return later * (target != PADDING_ID)
 
 
 def _chunks(
@@ -254,16 +189,6 @@ def _spool(chunks: Iterator[tuple], max_length: int, spool: IO[bytes]) -> tuple[
     return histogram, num_chunks
 
 
-def report_skipped(num_pairs: int, num_kept: int, max_length: int) -> None:
-    reason = f"more than {max_length} tokens on a side (`max_length`)"
-    if not num_kept:
-        raise InputError(f"Every pair has {reason}.")
-    if num_kept < num_pairs:
-        log.warning(
-            "Skipped %d of %d pairs, which have %s.", num_pairs - num_kept, num_pairs, reason
-        )
-
-
 def _worthwhile_buckets(histogram: np.ndarray, least: int) -> np.ndarray:
     """`_choose_buckets`, with as many more than the `least` as repay their compile."""
 
@@ -292,29 +217,3 @@ def _choose_buckets(histogram: np.ndarray, num_buckets: int) -> np.ndarray:
     places, bucket_of = np.maximum(np.rint(sources * scale), targets), np.full(histogram.shape, -1)
     bucket_of[sources, targets] = least_padding(places, counts, (sources, targets), num_buckets)
     return bucket_of
-
-
-def least_padding(places: np.ndarray, counts: Any, sides: Any, num_buckets: int) -> np.ndarray:
-    """The bucket of each item, with the cuts between their `places` that leave least padding.
-
-    `sides` are each item's two lengths, and `counts` how many rows it stands for.
-    """
-    _, ranks = np.unique(places, return_inverse=True)
-    num_ranks = ranks.max() + 1
-    widths = np.zeros((2, num_ranks))
-    np.maximum.at(widths[0], ranks, sides[0])
-    np.maximum.at(widths[1], ranks, sides[1])
-    row_size = np.maximum.accumulate(widths, axis=1).sum(0)
-    below = np.concatenate([[0], np.cumsum(np.bincount(ranks, counts))])
-    # cost[i, j] is the size of one bucket that holds ranks i to j - 1.
-    cost = (below[None, :] - below[:, None]) * np.concatenate([[0], row_size])
-    cost[np.tril_indices(num_ranks + 1, -1)] = np.inf
-    best, starts = cost[0], []
-    for _ in range(num_buckets - 1):
-        totals = best[:, None] + cost
-        starts.append(totals.argmin(0))
-        best = totals.min(0)
-    ends = [num_ranks]
-    for start in reversed(starts):
-        ends.append(start[ends[-1]])
-    return np.searchsorted(sorted(set(ends) - {0}), ranks, side="right")

@@ -8,7 +8,7 @@ from ss_keras.layers.attention import Attention
 from ss_keras.layers.rnn_cells import GRUCell, LSTMCell, RecurrentCell
 from ss_keras.text.architecture import Architecture
 from ss_keras.text.rnn_encoder import RNNEncoder
-from ss_keras.tokens.decoder import RNNDecoder
+from ss_keras.tokens.decoder import RNNDecoder, draw_matrices
 
 
 def text_parts(
@@ -50,10 +50,3 @@ def text_parts(
     decoder.build()
     draw_matrices(encoder.weights + decoder.weights, seed)
     return encoder, decoder
-
-
-def draw_matrices(weights: list[keras.Variable], seed: int) -> None:
-    for index, weight in enumerate(w for w in weights if len(w.shape) == 2):
-        kind = "Orthogonal" if weight.name == "recurrent_kernel" else "GlorotUniform"
-        draw = getattr(keras.initializers, kind)(seed=(seed * 1000 + index) % 2**31)
-        weight.assign(draw(weight.shape))

@@ -7,35 +7,19 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ss_keras.errors import check_choice
+from ss_keras.tokens.optimizers import LEARNING_RATE
 
 BATCH_TOKENS = 1100
 # The default schedules for text, as options of `ss-keras train`. docs/study.md has the evidence.
 LATE_SCHEDULE: dict[str, Any] = {"schedule": "linear", "floor": 0.85, "decay_start": 0.6}
 LITTLE_TEXT_SCHEDULE: dict[str, Any] = {"schedule": "constant", "floor": 0.25}
 LITTLE_TEXT_PAIRS = 200
-OPTIMIZERS: Mapping[str, Mapping[str, Any]] = {
-    "annealed": {"matrix_decay": 0.05, "beta_2": 0.98, "global_clipnorm": 1},
-    "constant": {"follows_run": False, "l2": 1e-5},
-}
 # PaddlePaddle's model. Every other preset has the defaults of `Architecture`.
 PADDLE_WIRING: Mapping[str, Any] = {
     **dict.fromkeys(("residual", "normalize", "reset_after"), False),
     **dict.fromkeys(("narrow_attention", "tie_embeddings"), False),
     **{"bridge": "backward", "attend": "before", "usual_optimizer": "constant"},
 }
-# The optimizer with which a trained model goes on. Under so large an epsilon, a weight moves only
-# as far as its gradient asks. Under the usual one, each would move by the whole rate, and a few
-# hundred pairs would wear down all that they do not mention.
-FINE_TUNING: Mapping[str, Any] = {
-    "learning_rate": 1e-3,
-    "epsilon": 5e-3,
-    "global_clipnorm": 1,
-    "follows_run": True,
-    "matrix_decay": 0.0,
-    "l2": 0.0,
-}
-# A `SentenceLoss` gets this share of the rate.
-SENTENCE_RATE_FACTOR = 0.1
 
 
 class Preset(NamedTuple):
@@ -44,7 +28,7 @@ class Preset(NamedTuple):
     target_vocabulary: str = "subwords"
     batch_tokens: int = BATCH_TOKENS  # A corpus of under 25 such batches gets smaller ones.
     batch_size: int | None = None  # in place of `batch_tokens`
-    learning_rate: float = 3e-3
+    learning_rate: float = LEARNING_RATE
     run: Mapping[str, Any] = {}  # options of `ss-keras train`
     follows_data: bool = False  # Words and short phrases get other vocabularies.
 
@@ -79,11 +63,6 @@ PRESETS = {
         learning_rate=1e-4,
     ),
 }
-
-
-def recipe(optimizer: str = "annealed", learning_rate: float = Preset().learning_rate) -> dict:
-    """The arguments of `RunAdam`."""
-    return {"learning_rate": learning_rate, **OPTIMIZERS[optimizer]}
 
 
 def preset_named(name: str) -> Preset:

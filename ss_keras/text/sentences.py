@@ -15,9 +15,9 @@ from typing import NamedTuple, Self
 import numpy as np
 import tensorflow as tf
 
+from ss_keras.ops.strings import nfc
 from ss_keras.tokens import text_kind
 from ss_keras.tokens.scoring import count_words
-from ss_keras.tokens.tokenizer import nfc
 
 # Their sentences are written with no space between them.
 _UNSPACED_STOPS = "。！？"

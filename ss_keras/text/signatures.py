@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from ss_keras import search
 from ss_keras.ops import private_api
+from ss_keras.ops.strings import nfc, valid_utf8
 from ss_keras.serving.queues import Queues, asserted, shape_of
 from ss_keras.serving.row_parts import Outputs, in_parts, row_bytes
 from ss_keras.text import spaces
@@ -16,7 +17,7 @@ from ss_keras.text.by_sentence import BySentence
 from ss_keras.text.sentences import Splitter
 from ss_keras.tokens.decoding import PART_FLOATS, Decoding, Source, Writer
 from ss_keras.tokens.interfaces import TokenModel
-from ss_keras.tokens.tokenizer import END_ID, PADDING_ID, Tokenizer, nfc, valid_utf8
+from ss_keras.tokens.tokenizer import END_ID, PADDING_ID, Tokenizer
 
 # A text model's export has not changed since, so the releases of that time still read it.
 FORMAT_VERSION = 1

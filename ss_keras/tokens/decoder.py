@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from ss_keras.cell import Given, ScheduledSamplingCell, State, Step, sampling_step
@@ -110,3 +111,10 @@ class AlignedDecoder(RNNDecoder):
         step = self.advance(self.embed(tokens), state._replace(context=[frames]), Given())
         later: Any = (step.state, places + 1)
         return step._replace(state=later)
+
+
+def draw_matrices(weights: list[keras.Variable], seed: int) -> None:
+    for index, weight in enumerate(w for w in weights if len(w.shape) == 2):
+        kind = "Orthogonal" if weight.name == "recurrent_kernel" else "GlorotUniform"
+        draw = getattr(keras.initializers, kind)(seed=(seed * 1000 + index) % 2**31)
+        weight.assign(draw(weight.shape))

@@ -9,9 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from ss_keras.errors import InputError, check_number
-from ss_keras.features.feature_spec import held_out
 from ss_keras.forecasting.diagnosis import diagnose_forecasts
 from ss_keras.forecasting.forecaster import Forecaster
+from ss_keras.tokens.examples import held_out
 from ss_keras.tokens.scoring import score
 from ss_keras.tokens.tokenizer import NUM_RESERVED, PADDING_ID
 

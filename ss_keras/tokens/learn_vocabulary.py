@@ -11,8 +11,8 @@ from typing import Any
 import sentencepiece
 
 from ss_keras.errors import InputError, check_choice, check_number
-from ss_keras.features.feature_spec import read_texts
 from ss_keras.tokens.custom_vocabulary import check_fit
+from ss_keras.tokens.texts import read_texts
 from ss_keras.tokens.tokenizer import ESCAPES, NUM_RESERVED, SPACE_MARK, UNKNOWN_PIECE, Tokenizer
 
 KINDS = {"subwords": "unigram", "characters": "char", "symbols": "word"}

@@ -10,10 +10,10 @@ from ss_keras.errors import log
 from ss_keras.flags import SamplingFlags
 from ss_keras.ops import distribute, randomness
 from ss_keras.serving.inference import Inference
-from ss_keras.text import presets
 from ss_keras.tokens.decoder import RNNDecoder
 from ss_keras.tokens.interfaces import Encoded
 from ss_keras.tokens.objective import TokenObjective, with_flags
+from ss_keras.tokens.optimizers import FINE_TUNING, SENTENCE_RATE_FACTOR, recipe
 from ss_keras.tokens.sentence_loss import SentenceLoss, SentenceObjective
 from ss_keras.tokens.tokenizer import PADDING_ID, Tokenizer
 from ss_keras.training.model import FeedbackModel
@@ -107,14 +107,14 @@ class SequenceModel(FeedbackModel):
 
     def usual_recipe(self) -> dict[str, Any]:
         """The arguments of the default optimizer."""
-        return presets.recipe()
+        return recipe()
 
     def make_optimizer(self, loss: Any) -> RunAdam:
         recipe = self.usual_recipe()
         if isinstance(loss, SentenceLoss):
-            recipe["learning_rate"] *= presets.SENTENCE_RATE_FACTOR
+            recipe["learning_rate"] *= SENTENCE_RATE_FACTOR
         elif self.is_trained:
-            recipe |= presets.FINE_TUNING
+            recipe |= FINE_TUNING
             log.warning(
                 "The model is trained already, so it gets the optimizer for fine-tuning, which "
                 "wants batches of 32 pairs or more."

@@ -13,6 +13,7 @@ import tensorflow as tf
 from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
 from ss_keras.errors import InputError
+from ss_keras.ops.strings import nfc, text_ops, valid_utf8
 
 # These come before the SentencePiece ids, so any model will do and no text can spell them.
 PADDING_ID, START_ID, END_ID = 0, 1, 2
@@ -24,23 +25,6 @@ ESCAPES = (("\ufdd0", "\ufdd0\ufdd1"), (SPACE_MARK, "\ufdd0\ufdd2"))
 # The unknown piece of a vocabulary that we learned. It leaves "<unk>" free to be text, and it is
 # what tells such a vocabulary from a user's own.
 UNKNOWN_PIECE = "<\ufdd0unk>"
-
-
-def text_ops() -> Any:
-    """Imported on first use: the bare cell needs no tensorflow-text."""
-    import tensorflow_text
-
-    return tensorflow_text
-
-
-def valid_utf8(text: tf.Tensor) -> tf.Tensor:
-    """Replaces each malformed sequence with U+FFFD."""
-    return tf.strings.unicode_transcode(text, "UTF-8", "UTF-8", errors="replace")
-
-
-def nfc(text: tf.Tensor) -> tf.Tensor:
-    """Valid UTF-8 in Unicode NFC, the form in which a `Corpus` holds its text."""
-    return text_ops().normalize_utf8(text, "NFC")
 
 
 def _with_rules(model: bytes) -> bytes:

@@ -9,9 +9,9 @@ import numpy as np
 from rapidfuzz.distance import Hamming
 
 from ss_keras.errors import InputError, check_choice, check_number, local_path, log
-from ss_keras.features.feature_spec import held_out
 from ss_keras.ops import distribute
 from ss_keras.tokens import overlap, significance, text_kind
+from ss_keras.tokens.examples import held_out
 from ss_keras.tokens.scoring import MONITORS, score
 from ss_keras.tokens.sentence_loss import SentenceObjective
 from ss_keras.training import keras_file

@@ -17,6 +17,7 @@ from toy import toy_corpus, toy_model
 import ss_keras
 from ss_keras import InputError
 from ss_keras.ops.files import locking
+from ss_keras.text.loading import load_model
 from ss_keras.tokens.scoring import MONITORS
 from ss_keras.training import keras_file
 
@@ -163,7 +164,7 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_model(run, tmp_path):
     bias = run.model.decoder.output_bias
     with pytest.raises(FloatingPointError, match="nan at step 8"):
         run(tmp_path, At(7, lambda: bias.assign(bias * np.nan)), every_minutes=60)
-    saved = keras_file.load_model(tmp_path / "checkpoint.keras")
+    saved = load_model(tmp_path / "checkpoint.keras")
     assert saved.sampling_flags.counts.batches == 5
     assert_same(run.model.get_weights(), saved.get_weights())
     assert np.isfinite(bias.numpy()).all()
@@ -238,7 +239,7 @@ def test_the_best_model_and_the_patience_outlast_a_crash(run, tmp_path, monkeypa
         run(tmp_path, scoring(), At(8, crash))
     run(tmp_path, scoring())
     assert run.model.sampling_flags.counts.batches == 10
-    assert keras_file.load_model(tmp_path / "best.keras").sampling_flags.counts.batches == 4
+    assert load_model(tmp_path / "best.keras").sampling_flags.counts.batches == 4
 
 
 def test_a_model_with_a_damaged_directory_or_another_extension_says_so(run, tmp_path):
@@ -247,12 +248,12 @@ def test_a_model_with_a_damaged_directory_or_another_extension_says_so(run, tmp_
     whole = path.read_bytes()
     (tmp_path / "model.bak").write_bytes(whole)
     with pytest.raises(InputError, match="Rename"):
-        keras_file.load_model(tmp_path / "model.bak")
+        load_model(tmp_path / "model.bak")
     entry = whole.rindex(b"PK\x01\x02")
     for offset, value in ((8, 1), (10, 8), (10, 77)):  # encrypted, deflated, an unknown method
         path.write_bytes(whole[: entry + offset] + bytes([value]) + whole[entry + offset + 1 :])
         with pytest.raises(InputError, match="damaged"):
-            keras_file.load_model(path)
+            load_model(path)
 
 
 @pytest.mark.parametrize("step", [6, 8])

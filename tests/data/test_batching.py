@@ -8,7 +8,8 @@ import pytest
 from toy import WORDS, toy_model
 
 from ss_keras import Corpus, InputError
-from ss_keras.text.batching import MAX_BUCKETS, permute
+from ss_keras.text.batching import MAX_BUCKETS
+from ss_keras.training.batches import permute
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,8 @@ from toy_features import toy_features
 
 from ss_keras import InputError, Tokenizer
 from ss_keras.features.feature_batches import FeatureBatches
-from ss_keras.features.feature_spec import Examples, FeatureSpec
+from ss_keras.features.feature_spec import FeatureSpec
+from ss_keras.tokens.examples import Examples
 
 ROWS = np.arange(6.0).reshape(2, 3)
 

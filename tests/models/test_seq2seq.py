@@ -12,7 +12,7 @@ from toy import randomize, toy_corpus, toy_model, toy_pairs
 
 import ss_keras
 from ss_keras import InputError
-from ss_keras.training import keras_file
+from ss_keras.text.loading import load_model
 
 SOURCES, TARGETS = map(list, zip(*toy_pairs(30, seed=1), strict=True))
 
@@ -165,7 +165,7 @@ def rewritten(model, path, change):
 
 def test_a_file_from_a_newer_release_says_so(trained, tmp_path):
     path = rewritten(trained, tmp_path / "m.keras", lambda s: s["config"].update(format_version=99))
-    for load in (keras_file.load_model, keras.saving.load_model):
+    for load in (load_model, keras.saving.load_model):
         with pytest.raises((InputError, TypeError), match=r"format version 99.*Upgrade"):
             load(path)
 
@@ -177,14 +177,14 @@ def test_a_damaged_file_says_so(trained, tmp_path):
     for damaged in (b"", whole[:middle], whole[:middle] + b"\xff" * 9 + whole[middle + 9 :]):
         path.write_bytes(damaged)
         with pytest.raises(InputError, match="damaged"):
-            keras_file.load_model(path)
+            load_model(path)
 
 
 def test_loading_runs_no_code_from_the_file(trained, tmp_path):
     call = {"module": "os", "class_name": "function", "config": "getcwd"}
     path = rewritten(trained, tmp_path / "m.keras", lambda s: s["config"].update(dtype=call))
     with pytest.raises(InputError, match="not plain values"):
-        keras_file.load_model(path)
+        load_model(path)
 
 
 def test_a_run_leaves_the_learning_rate_whole(trained):
@@ -235,7 +235,7 @@ def test_weights_that_are_not_finite_are_refused(corpus, tmp_path):
     model.decoder.output_bias.assign(model.decoder.output_bias * np.nan)
     model.save(tmp_path / "m.keras")
     with pytest.raises(InputError, match="NaN"):
-        keras_file.load_model(tmp_path / "m.keras")
+        load_model(tmp_path / "m.keras")
     with pytest.raises(InputError, match="NaN"):
         model.translate(["eins"], beam_size=1)
 

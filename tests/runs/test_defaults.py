@@ -15,9 +15,9 @@ from ss_keras.runs.compare.shared_runs import Runs
 from ss_keras.runs.defaults import Defaults
 from ss_keras.runs.settings import Settings
 from ss_keras.text import presets
+from ss_keras.text.loading import load_model
 from ss_keras.tokens import text_kind
 from ss_keras.tokens.scoring import MONITORS
-from ss_keras.training import keras_file
 
 
 def word(rng, letters=string.ascii_lowercase):
@@ -157,9 +157,7 @@ def test_a_run_says_what_it_chose_and_keeps_it_when_the_defaults_change(
     first, second = metrics(run)
     assert second["step"] == 2 * first["step"]
     # One held-out row cannot show that the first model is better.
-    assert (
-        keras_file.load_model(run / "model.keras").sampling_flags.counts.batches == second["step"]
-    )
+    assert load_model(run / "model.keras").sampling_flags.counts.batches == second["step"]
 
 
 @pytest.mark.parametrize(

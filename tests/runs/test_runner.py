@@ -19,9 +19,9 @@ from ss_keras.ops.files import locking
 from ss_keras.runs import run_folder
 from ss_keras.runs.defaults import Defaults
 from ss_keras.runs.settings import Settings
-from ss_keras.text import presets
+from ss_keras.text.loading import load_model
+from ss_keras.tokens.optimizers import FINE_TUNING
 from ss_keras.tokens.scoring import MONITORS
-from ss_keras.training import keras_file
 
 pytestmark = pytest.mark.slow
 
@@ -91,7 +91,7 @@ def test_the_folder_holds_the_best_model_the_metrics_and_tensorboard(unbroken):
     assert rows[0]["sampled_share"] < rows[2]["sampled_share"]
     assert 0 <= rows[-1]["sentence_score"] <= 1
     best = min(row["val_character_error_rate"] for row in rows)
-    saved_at = keras_file.load_model(unbroken / "model.keras").sampling_flags.counts.batches
+    saved_at = load_model(unbroken / "model.keras").sampling_flags.counts.batches
     assert {row["step"]: row["val_character_error_rate"] for row in rows}[saved_at] == best
     events = EventAccumulator(str(unbroken / "tensorboard")).Reload()
     assert [event.step for event in events.Tensors("val_bleu")] == [5, 10, 15, 20, 21]
@@ -157,9 +157,9 @@ def test_fine_tuning_keeps_its_start_and_resumes_without_it(train, unbroken, tmp
     assert "Resuming from step 4" in capsys.readouterr().err
     assert [row["step"] for row in metrics(run)] == [0, 2, 4, 6]
     assert_same_weights(run / "model.keras", unbroken / "model.keras")
-    kept = keras_file.load_model(run / "model.keras")
+    kept = load_model(run / "model.keras")
     kept.compile(jit_compile=False)
-    assert kept.optimizer.epsilon == presets.FINE_TUNING["epsilon"]
+    assert kept.optimizer.epsilon == FINE_TUNING["epsilon"]
 
 
 def test_a_lost_best_model_is_written_again_or_named(train, tmp_path, monkeypatch, capsys):
@@ -200,7 +200,7 @@ def test_the_best_model_holds_the_averaged_weights(train, tmp_path, monkeypatch)
         lambda bar, *_, **__: steps.append(bar.model.decoder.embeddings.numpy()),
     )
     assert command(*train, "--steps", 3, "--averaging", 0.5, "--output", tmp_path) == 0
-    saved = keras_file.load_model(tmp_path / "model.keras").decoder.embeddings.numpy()
+    saved = load_model(tmp_path / "model.keras").decoder.embeddings.numpy()
     np.testing.assert_allclose(saved, np.average(steps, 0, [1, 1, 2]), atol=1e-6)
     assert not np.allclose(saved, steps[-1], atol=1e-4)
 
@@ -208,7 +208,7 @@ def test_the_best_model_holds_the_averaged_weights(train, tmp_path, monkeypatch)
 def test_a_run_that_diverges_fails_plainly(train, tmp_path, capsys):
     assert command(*train, "--learning-rate", 1e30, "--output", tmp_path) == 1
     assert "finite" in (err := capsys.readouterr().err) or "The loss is" in err
-    weights = keras_file.load_model(tmp_path / "checkpoint.keras").get_weights()
+    weights = load_model(tmp_path / "checkpoint.keras").get_weights()
     assert all(np.isfinite(weight).all() for weight in weights)
 
 

@@ -8,8 +8,8 @@ import pytest
 import tensorflow as tf
 from test_overload import wait_until
 
+from ss_keras.ops.strings import text_ops
 from ss_keras.serving.queues import Queues
-from ss_keras.tokens.tokenizer import text_ops
 
 RUNNING_AT_ONCE = 2
 

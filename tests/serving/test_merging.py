@@ -9,10 +9,10 @@ import tensorflow as tf
 from toy import toy_pairs
 from toy_server import served
 
+from ss_keras.ops.strings import text_ops
 from ss_keras.serving import saved_model
 from ss_keras.serving.queues import Queues
 from ss_keras.serving.row_parts import MAX_ROWS
-from ss_keras.tokens.tokenizer import text_ops
 
 NAMES = ["serving_default", "greedy", "n_best", "score", "align"]
 LINES = [source for source, _ in toy_pairs(11, seed=3)] + ["", "zwei " * 3000]

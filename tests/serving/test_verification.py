@@ -10,9 +10,9 @@ from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
 from ss_keras import InputError
 from ss_keras.cli.translate_stream import Translator
+from ss_keras.ops.strings import valid_utf8
 from ss_keras.serving import saved_model
 from ss_keras.serving.publishing import verify
-from ss_keras.tokens.tokenizer import valid_utf8
 
 SIGNATURES = ("serving_default", "greedy", "n_best", "score", "align")
 

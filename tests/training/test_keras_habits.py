@@ -8,7 +8,8 @@ import pytest
 from toy import assert_same_weights, toy_corpus, toy_model
 
 import ss_keras
-from ss_keras.text import presets
+from ss_keras.text.loading import load_model
+from ss_keras.tokens.optimizers import FINE_TUNING
 from ss_keras.tokens.scoring import MONITORS
 from ss_keras.training import keras_file
 
@@ -142,9 +143,9 @@ def test_a_trained_model_stays_the_best_until_a_real_change_beats_it(trained, tm
         return ss_keras.Corpus.from_lists(*zip(*pairs, strict=True))
 
     trained.save(tmp_path / "start.keras")
-    model, best = keras_file.load_model(tmp_path / "start.keras"), tmp_path / "best.keras"
+    model, best = load_model(tmp_path / "start.keras"), tmp_path / "best.keras"
     model.compile(jit_compile=False)
-    assert model.optimizer.epsilon == presets.FINE_TUNING["epsilon"]
+    assert model.optimizer.epsilon == FINE_TUNING["epsilon"]
     dataset = model.make_dataset(changed(200, 2))
 
     # Two rows cannot show that a gain is more than luck.
@@ -156,6 +157,4 @@ def test_a_trained_model_stays_the_best_until_a_real_change_beats_it(trained, tm
     model.fit(dataset, epochs=6, callbacks=callbacks, verbose=0)
     assert model.translate(["zwei", "eins zwei"], beam_size=1) == ["six", "one six"]
     assert_same_weights(tmp_path / "few.keras", trained)
-    assert not np.allclose(
-        keras_file.load_model(best).decoder.embeddings, trained.decoder.embeddings
-    )
+    assert not np.allclose(load_model(best).decoder.embeddings, trained.decoder.embeddings)

@@ -7,7 +7,7 @@ from toy import assert_same_weights, toy_corpus, toy_model
 
 import ss_keras
 from ss_keras.schedules import Constant
-from ss_keras.text.presets import FINE_TUNING
+from ss_keras.tokens.optimizers import FINE_TUNING
 
 FIRST, OTHER = toy_corpus(4), toy_corpus(4, seed=1)
 TRAINING, TUNING = keras.config.epsilon(), FINE_TUNING["epsilon"]
