@@ -33,7 +33,7 @@ def measure(path: Path, lines: list[str]) -> tuple[int, float, float]:
     """The output tokens, the seconds, and the added megabytes."""
     from ss_keras.errors import MAX_LENGTH
     from ss_keras.text.signatures import LENGTH_MARGIN
-    from ss_keras.tokens.tokenizer import END_ID
+    from ss_keras.tokens.special_tokens import END_ID
 
     model = load_model(path, dtype="float32", max_length=MAX_LENGTH)
     bias = model.decoder.output_bias.numpy()

@@ -32,36 +32,33 @@ def _check_backend() -> None:
 # command imports what it uses later, so that it can answer `--help` and mistakes at once.
 if not _is_the_command():
     _check_backend()
-    from ss_keras import feeding, plots, schedules
-    from ss_keras.callbacks.checkpoint import Checkpoint
-    from ss_keras.callbacks.run_length import RunLength
-    from ss_keras.callbacks.scheduled_sampling import ScheduledSampling
-    from ss_keras.cell import ScheduledSamplingCell
-    from ss_keras.errors import InputError
-    from ss_keras.features.encoder_decoder import EncoderDecoder
-    from ss_keras.flags import SamplingFlags
-    from ss_keras.forecasting.forecaster import Forecaster
-    from ss_keras.layers.attention import Attention
-    from ss_keras.ops.cpu_tuning import tune_for_cpu
-    from ss_keras.retrofit.two_pass import TwoPass
-    from ss_keras.runs.compare.comparison import compare
-    from ss_keras.search import beam_search, greedy_search
-    from ss_keras.serving.publishing import publish
-    from ss_keras.text.seq2seq import Seq2Seq
-    from ss_keras.tokens.corpus import Corpus
-    from ss_keras.tokens.diagnosis import diagnose
-    from ss_keras.tokens.scoring import score
-    from ss_keras.tokens.sentence_loss import SentenceLoss
-    from ss_keras.tokens.tokenizer import Tokenizer
-    from ss_keras.tokens.translation_score import TranslationScore
-    from ss_keras.training.dataset_flags import append_flags
-    from ss_keras.value_cell import ScheduledSamplingValueCell
+    from ss_keras import feeding as feeding
+    from ss_keras import plots as plots
+    from ss_keras import schedules as schedules
+    from ss_keras.callbacks.checkpoint import Checkpoint as Checkpoint
+    from ss_keras.callbacks.run_length import RunLength as RunLength
+    from ss_keras.callbacks.scheduled_sampling import ScheduledSampling as ScheduledSampling
+    from ss_keras.cell import ScheduledSamplingCell as ScheduledSamplingCell
+    from ss_keras.diagnosis import diagnose as diagnose
+    from ss_keras.errors import InputError as InputError
+    from ss_keras.features.encoder_decoder import EncoderDecoder as EncoderDecoder
+    from ss_keras.flags import SamplingFlags as SamplingFlags
+    from ss_keras.forecasting.forecaster import Forecaster as Forecaster
+    from ss_keras.layers.attention import Attention as Attention
+    from ss_keras.ops.cpu_tuning import tune_for_cpu as tune_for_cpu
+    from ss_keras.retrofit.two_pass import TwoPass as TwoPass
+    from ss_keras.runs.compare.comparison import compare as compare
+    from ss_keras.search import beam_search as beam_search
+    from ss_keras.search import greedy_search as greedy_search
+    from ss_keras.serving.publishing import publish as publish
+    from ss_keras.text.seq2seq import Seq2Seq as Seq2Seq
+    from ss_keras.tokens.corpus import Corpus as Corpus
+    from ss_keras.tokens.scoring import score as score
+    from ss_keras.tokens.sentence_loss import SentenceLoss as SentenceLoss
+    from ss_keras.tokens.tokenizer import Tokenizer as Tokenizer
+    from ss_keras.tokens.translation_score import TranslationScore as TranslationScore
+    from ss_keras.training.dataset_flags import append_flags as append_flags
+    from ss_keras.value_cell import ScheduledSamplingValueCell as ScheduledSamplingValueCell
 
-__all__ = [
-    "Attention", "Checkpoint", "Corpus",
-    "EncoderDecoder", "Forecaster", "InputError", "RunLength", "SamplingFlags",
-    "ScheduledSampling", "ScheduledSamplingCell", "ScheduledSamplingValueCell", "SentenceLoss",
-    "Seq2Seq", "Tokenizer", "TranslationScore", "TwoPass", "append_flags", "beam_search",
-    "compare", "diagnose", "feeding", "greedy_search", "plots", "publish", "schedules", "score",
-    "tune_for_cpu",
-]  # fmt: skip
+    __all__ = ["feeding", "plots", "schedules"]
+    __all__ += [name for name, value in list(vars().items()) if callable(value) and name[0] != "_"]

@@ -24,22 +24,26 @@ class State(NamedTuple):
 
 
 def sampling_step(
-    cell: "ScheduledSamplingCell", token: tf.Tensor, flag: tf.Tensor, state: State, given: "Given"
+    cell: "ScheduledSamplingCell",
+    token: tf.Tensor,
+    flag: tf.Tensor,
+    state: State,
+    given: "StepInputs",
 ) -> "Step":
     """Feeds the true previous `token`, `[batch]`, or the model's own where `flag` is set."""
-    previous, feeds_own = tf.cast(state.previous_softmax, tf.float32), tf.not_equal(flag, 0)
-    own_word, own_token = given.feed(previous, cell.embed, given.draws)
-    word = tf.where(feeds_own[:, None], own_word, cell.embed(token))
+    previous, feeds_prediction = tf.cast(state.previous_softmax, tf.float32), tf.not_equal(flag, 0)
+    predicted_word, predicted_token = given.feed(previous, cell.embed, given.draws)
+    word = tf.where(feeds_prediction[:, None], predicted_word, cell.embed(token))
     step = cell.advance(word, state, given)
 
     probabilities, log_normalizer = softmax(step.logits)
     kept = probabilities if given.feed.has_gradient else tf.stop_gradient(probabilities)
     state = step.state._replace(previous_softmax=tf.cast(kept, state.previous_softmax.dtype))
-    fed = tf.where(feeds_own, tf.cast(own_token, token.dtype), token)
+    fed = tf.where(feeds_prediction, tf.cast(predicted_token, token.dtype), token)
     return step._replace(state=state, fed=fed, log_normalizer=log_normalizer)
 
 
-class Given(NamedTuple):
+class StepInputs(NamedTuple):
     """What else a step reads. Its randomness is drawn before the loop."""
 
     memory: Memory | None = None
@@ -200,7 +204,7 @@ class ScheduledSamplingCell(keras.layers.Layer):
         bias = tf.stop_gradient(bias) if frozen else bias
         return tf.add(tf.cast(products, tf.float32), bias, name=LOGITS_NAME)
 
-    def advance(self, word: tf.Tensor, state: State, given: Given) -> Step:
+    def advance(self, word: tf.Tensor, state: State, given: StepInputs) -> Step:
         """The rest of the step, once `word`, `[batch, embedding_dim]`, is chosen."""
         attention, memory = self.attention, given.memory
         if (memory is None) != (attention is None):
@@ -246,7 +250,9 @@ class ScheduledSamplingCell(keras.layers.Layer):
                 f"Received a step of {inputs.dtype.name} {inputs.shape}."
             )
         token, flag = tf.unstack(self._as_ids(inputs, training), axis=-1)
-        given = Given(memory, training=training, is_padding=tf.equal(token, 0) & tf.equal(flag, 0))
+        given = StepInputs(
+            memory, training=training, is_padding=tf.equal(token, 0) & tf.equal(flag, 0)
+        )
         if training and self._seeds is not None:
             draws = keras.random.uniform(tf.shape(token), dtype="float32", seed=self._seeds)
             given = given._replace(feed=self.feed, draws=draws)
@@ -352,7 +358,7 @@ class ScheduledSamplingCell(keras.layers.Layer):
         if not isinstance(memory, Memory | None):
             raise InputError("A search's `memory` must come from `cell.prepare_memory(memory)`.")
         word = self.embed(self._as_ids(tokens))
-        step = self.advance(word, self.named_state((), *states), Given(memory))
+        step = self.advance(word, self.named_state((), *states), StepInputs(memory))
         return step.logits, tf.nest.flatten(step.state)
 
     def search_state(self, cell_states: Any) -> list[tf.Tensor]:

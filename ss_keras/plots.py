@@ -2,14 +2,12 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from ss_keras import schedules
 from ss_keras.errors import InputError, check_number
-from ss_keras.forecasting.series import chosen
-from ss_keras.forecasting.windows import long_enough
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -17,7 +15,15 @@ if TYPE_CHECKING:
 __all__ = ["attention", "diagnosis", "forecast", "schedule"]
 
 _DASHES = ("-", "--", ":", "-.")
-_MOST_PANELS = 8
+
+
+class Aligns(Protocol):
+    align: Callable[[list[str]], list[dict[str, Any]]]
+
+
+@runtime_checkable
+class Forecasts(Protocol):
+    against_truth: Callable[[Any, int | None, Any], dict[Any, tuple]]
 
 
 def schedule(schedule: Callable[[float], float], until: float | None = None) -> "Figure":
@@ -41,7 +47,7 @@ def schedule(schedule: Callable[[float], float], until: float | None = None) -> 
     return figure
 
 
-def attention(model: Any, text: str) -> "Figure":
+def attention(model: Aligns, text: str) -> "Figure":
     """Where the decoder looks, in `text`, for each token of its translation.
 
     Args:
@@ -68,7 +74,9 @@ def attention(model: Any, text: str) -> "Figure":
     return figure
 
 
-def forecast(model: Any, series: Any, *, start: int | None = None, targets: Any = None) -> "Figure":
+def forecast(
+    model: Forecasts, series: Any, *, start: int | None = None, targets: Any = None
+) -> "Figure":
     """A free-running forecast against the truth, after the context that it started from.
 
     Args:
@@ -81,28 +89,15 @@ def forecast(model: Any, series: Any, *, start: int | None = None, targets: Any 
     Returns:
         A Matplotlib figure with a panel for each target, in the data's units.
     """
-    if not hasattr(model, "forecast"):
+    if not isinstance(model, Forecasts):
         raise InputError(f"`model` must be a Forecaster. Received: {type(model).__name__}")
-    columns, context, horizon = model.columns, model.options.context, model.options.horizon
-    found, *others = long_enough(series, columns, context, horizon)
-    if others:
-        raise InputError("`series` must be one series. Pick one from the list.")
-    last = len(found.values) - horizon
-    start = last if start is None else start
-    check_number("start", start, context, last, whole=True)
-    names = chosen("targets", targets, list(columns.targets)) or columns.targets[:_MOST_PANELS]
-    window = found.values[start - context : start + horizon]
-    known = window[context:, columns.places(columns.future_inputs)]
-    predicted = model.forecast(window[:context], known if columns.future_inputs else None)
-    figure, steps = _figure(9, 1 + 2 * len(names)), np.arange(1 - context, horizon + 1)
-    panels = figure.subplots(len(names), sharex=True, squeeze=False)[:, 0]
-    for axes, name in zip(panels, names, strict=True):
-        axes.plot(
-            steps, window[:, columns.names.index(name)], ".-", color="0.4", ms=3, label="truth"
-        )
-        axes.plot(
-            steps[context:], predicted[:, columns.targets.index(name)], ".-", ms=3, label="forecast"
-        )
+    lines = model.against_truth(series, start, targets)
+    figure = _figure(9, 1 + 2 * len(lines))
+    panels = figure.subplots(len(lines), sharex=True, squeeze=False)[:, 0]
+    for axes, (name, (truth, predicted)) in zip(panels, lines.items(), strict=True):
+        steps = np.arange(1 - len(truth), 1) + len(predicted)
+        axes.plot(steps, truth, ".-", color="0.4", ms=3, label="truth")
+        axes.plot(steps[steps > 0], predicted, ".-", ms=3, label="forecast")
         axes.axvline(0.5, color="0.8")
         axes.set_ylabel(name if isinstance(name, str) else f"channel {name}", parse_math=False)
     panels[0].legend()

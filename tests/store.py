@@ -34,19 +34,19 @@ TRAIN = (
 )
 EPOCHS, SENTENCE_STEPS = 2, 2
 VERSIONS = {
-    "model": ss_keras.text.seq2seq.FORMAT_VERSION,
+    "model": ss_keras.Seq2Seq.format_version,
     "run folder": run_folder.FORMAT_VERSION,
     "checkpoint": checkpoint_file.FORMAT_VERSION,
     "export": signatures.FORMAT_VERSION,
     "comparison": comparison.FORMAT_VERSION,
 }
 FORECASTER_VERSIONS = {
-    "model": ss_keras.forecasting.forecaster.FORMAT_VERSION,
+    "model": ss_keras.Forecaster.format_version,
     "export": export_format.FORMAT_VERSION,
 }
 RETROFIT_VERSIONS = {"two passes": ss_keras.retrofit.two_pass.FORMAT_VERSION}
 ENCODER_VERSIONS = {
-    "model": ss_keras.features.encoder_decoder.FORMAT_VERSION,
+    "model": ss_keras.EncoderDecoder.format_version,
     "export": export_format.FORMAT_VERSION,
 }
 FRAMES = np.float32(np.arange(24).reshape(2, 4, 3) % 5)

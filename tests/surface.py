@@ -13,17 +13,19 @@ from ss_keras.text import presets
 # Keras's own protocols, which it calls and documents.
 PROTOCOLS = ("on_", "get_", "from_config", "compile_from_config", "set_model", "make_train")
 OVERRIDES = ("compile", "export")
-# What the rooms of the package call on each other. docs/code.md describes these seams.
+# What the folders of the package call on each other. docs/code.md describes these interfaces.
 OF_MODELS = """adapt_to begin_run build_optimizer check_batches describe_training identity
     is_narrow make_objective make_optimizer pass_number"""
-OF_TOKENS = f"""{OF_MODELS} check_pairs encode feed is_trained make_signatures pair_losses
-    pairs_in_order read_source row_losses source_spec usual_recipe write_for"""
+OF_SERVED = f"""{OF_MODELS} as_dataset check_weights default_schedule diagnosis format_version
+    from_parts make_signatures"""
+OF_TOKENS = f"""{OF_SERVED} aligned check_pairs check_source default_recipe encode feed
+    generate_texts is_trained pair_losses pairs_in_order read_source row_losses source_spec"""
 INTERNAL = {
     "Attention": "attend prepare",
     "Checkpoint": "plan save stage subject",
     "Corpus": "fingerprint sample summary",
-    "EncoderDecoder": f"{OF_TOKENS} example_length from_states max_source_length unspoken_ids",
-    "Forecaster": f"{OF_MODELS} make_signatures",
+    "EncoderDecoder": f"{OF_TOKENS} example_length from_states max_source_length suppressed_ids",
+    "Forecaster": f"{OF_SERVED} against_truth",
     "RunLength": "plan stage",
     "SamplingFlags": """count_tensor drop_left_probability expect_values note_left_probability
         reset_counts step_key""",

@@ -12,7 +12,7 @@ from toy import randomize
 
 import ss_keras
 from ss_keras import Attention, InputError, SamplingFlags, ScheduledSamplingCell
-from ss_keras.cell import Given, sampling_step
+from ss_keras.cell import StepInputs, sampling_step
 
 SIZE, UNITS, START, END = 11, 6, 1, 2
 _rng = np.random.default_rng(0)
@@ -155,7 +155,7 @@ def test_attention_reads_the_top_hidden_state_and_no_masked_position(kind):
     below, hidden, carry = np.random.default_rng(1).normal(size=(3, 4, UNITS)).astype("float32")
     memory = cell.prepare_memory(REGIONS, np.tile([True, False, True], (4, 1)))
     state = cell.named_state(*cell.start_state([below, hidden, carry]))
-    step = sampling_step(cell, TOKENS[:, 0], FLAGS[:, 0], state, Given(memory))
+    step = sampling_step(cell, TOKENS[:, 0], FLAGS[:, 0], state, StepInputs(memory))
 
     query_kernel, key_kernel, *v = cell.attention.get_weights()
     query, keys = (hidden @ query_kernel)[:, None], REGIONS @ key_kernel
@@ -188,7 +188,7 @@ def test_a_step_gives_back_its_softmax_and_the_token_that_it_fed():
     with tf.GradientTape() as tape:
         tape.watch(states)
         step = sampling_step(
-            cell, tf.constant([3, 4]), tf.constant([0, 1]), cell.named_state(*states), Given()
+            cell, tf.constant([3, 4]), tf.constant([0, 1]), cell.named_state(*states), StepInputs()
         )
     assert step.fed.numpy().tolist() == [3, 8]
     assert_close(step.state.previous_softmax, tf.nn.softmax(step.logits))

@@ -12,10 +12,10 @@ from toy import randomize, toy_corpus
 from toy_features import toy_features, toy_reader
 
 import ss_keras
-from ss_keras.serving.export_format import read_manifest
+from ss_keras.serving.manifest import read_manifest
 from ss_keras.tokens.decoder import RNNDecoder
 from ss_keras.tokens.sequence_model import SequenceModel
-from ss_keras.tokens.tokenizer import START_ID
+from ss_keras.tokens.special_tokens import START_ID
 
 
 def decode(model, state, memory, runs_free):

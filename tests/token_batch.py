@@ -10,7 +10,7 @@ from toy import randomize, toy_corpus, toy_model
 import ss_keras
 from ss_keras.ops import randomness
 from ss_keras.tokens.interfaces import Encoded
-from ss_keras.tokens.tokenizer import START_ID
+from ss_keras.tokens.special_tokens import START_ID
 
 SOURCE = np.array([[5, 9, 7, 2], [8, 2, 0, 0], [6, 4, 2, 0]], "int32")
 TARGET = np.array([[7, 2, 0, 0], [4, 9, 5, 2], [3, 8, 2, 0]], "int32")

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import ss_keras
-from ss_keras.tokens.tokenizer import NUM_RESERVED
+from ss_keras.tokens.special_tokens import NUM_RESERVED
 
 
 def main() -> None:

@@ -157,11 +157,11 @@ class Checkpoint(RunCallback):
 
     def _identify(self) -> dict[str, Any]:
         """What must not change within a run, by the names that a refusal gives."""
-        origin, optimizers = self.run.origin, updaters(self.model.optimizer)
+        made, optimizers = self.run.metadata, updaters(self.model.optimizer)
         configs = [{"optimizer": type(x).__name__, **x.get_config()} for x in optimizers]
         identity = {
-            **(origin.identity if origin else {}),
-            **({} if origin and origin.is_whole else {"batches in an epoch": self.run.epoch_steps}),
+            **(made.identity if made else {}),
+            **({} if made and made.is_whole else {"batches in an epoch": self.run.epoch_steps}),
             **keras.saving.serialize_keras_object(self.model.identity()),
             **{
                 name + f" of optimizer {index + 1}" * bool(index): value
@@ -238,7 +238,7 @@ class Checkpoint(RunCallback):
         for name, saved in state["callbacks"].items():
             if saved["own"] is not None and not isinstance(callbacks.get(name), Resumable):
                 log.warning(f"The state of {name.rpartition('_')[0]} has no callback to go to.")
-        with keras_file.opening(self._path, checkpoint_file.usual_remedy(self.folder)) as archive:
+        with keras_file.opening(self._path, checkpoint_file.default_remedy(self.folder)) as archive:
             self.model.load_weights(self._path)
             weights = {name: archive.read(name) for name in archive.namelist() if ".npz" in name}
         for name, callback in callbacks.items():
@@ -250,8 +250,8 @@ class Checkpoint(RunCallback):
                 callback.best_weights = list(np.load(io.BytesIO(best)).values())
         if has_run and rates() != before:
             log.warning("The learning rate is the checkpoint's again, and not %g.", before[0])
-        if not (run.origin and run.origin.is_whole):
-            unnoticed = "" if run.origin else "a change of data goes unnoticed, and "
+        if not (run.metadata and run.metadata.is_whole):
+            unnoticed = "" if run.metadata else "a change of data goes unnoticed, and "
             is_ours = hasattr(self.model, "make_dataset")
             kind = "not straight from `make_dataset`" if is_ours else "your own"
             log.warning(

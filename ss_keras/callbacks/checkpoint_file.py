@@ -16,7 +16,7 @@ STATE = "ss_keras_checkpoint.json"
 _RENAMED_IN_2 = {"word_error_rate": "sequence_error_rate"}
 
 
-def usual_remedy(folder: Path) -> str:
+def default_remedy(folder: Path) -> str:
     return f"Restore it from a copy, or delete it to start the run in {folder} anew."
 
 
@@ -25,7 +25,7 @@ def read_state(folder: Path, remedy: str = "") -> dict[str, Any] | None:
     path = folder / FILE_NAME
     if not path.exists():
         return None
-    with keras_file.opening(path, remedy or usual_remedy(folder)) as archive:
+    with keras_file.opening(path, remedy or default_remedy(folder)) as archive:
         state = dict(json.loads(archive.read(STATE)))
         check_version(str(path), state.get("format_version"), FORMAT_VERSION)
         return state if state["format_version"] > 1 else _from_format_1(state)

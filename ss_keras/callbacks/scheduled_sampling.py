@@ -6,11 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from ss_keras import schedules
-from ss_keras.callbacks import default_schedule
 from ss_keras.errors import InputError, check_choice, log
 from ss_keras.flags import Counts, SamplingFlags
 from ss_keras.ops import private_api
-from ss_keras.training import loss_guard
+from ss_keras.training import default_schedule, loss_guard
 from ss_keras.training.dataset_flags import FlagCount
 from ss_keras.training.model import FeedbackModel
 from ss_keras.training.run import Run

@@ -21,7 +21,7 @@ import typer
 from ss_keras import __version__
 from ss_keras.cli.messages import Messages
 from ss_keras.cli.startup import load_tensorflow
-from ss_keras.errors import MAX_BEAM_SIZE, MAX_WAIT, InputError, log
+from ss_keras.errors import MAX_BEAM_SIZE, MAX_WAIT, InputError, check_number, log
 from ss_keras.runs.merge_settings import overlay, recipe_settings, settings_for
 from ss_keras.runs.settings import DATA, Pairs, Settings, flag
 from ss_keras.runs.settings_file import read_toml
@@ -108,7 +108,7 @@ def train(context: typer.Context, config: Config = None, **options: Any) -> None
     from ss_keras.runs import run_folder, runner
     from ss_keras.runs.defaults import Defaults
 
-    defaults = run_folder.stored_defaults(folder) or Defaults.fitting(settings, corpus, not valid)
+    defaults = run_folder.stored_defaults(folder) or Defaults.infer(settings, corpus, not valid)
     settings = settings_for(typed, defaults.preset)
     data = (corpus, valid) if valid else defaults.hold_out(corpus)
     best = runner.train(settings, defaults, folder, data, began).best
@@ -226,7 +226,7 @@ def diagnose(
     from ss_keras import plots
     from ss_keras.tokens import diagnosis
 
-    results = diagnosis.diagnose(opened, corpus, max_pairs=max_pairs)
+    results = opened.diagnosis(corpus, check_number("max_pairs", max_pairs, 1, whole=True))
     print(json.dumps(results) if as_json else diagnosis.text(results))
     if plot:
         plots.diagnosis(results).savefig(plot)

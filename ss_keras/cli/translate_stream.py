@@ -12,9 +12,11 @@ import tensorflow as tf
 
 from ss_keras.errors import InputError
 from ss_keras.runs import run_folder
-from ss_keras.serving import export_format, publishing, saved_model
+from ss_keras.serving import publishing, saved_model
+from ss_keras.serving.manifest import read_manifest
 from ss_keras.text import translating
 from ss_keras.text.loading import load_model
+from ss_keras.text.manifest import TextManifest
 
 _CHUNK_LINES = 2000
 
@@ -48,11 +50,9 @@ class Translator:
         self, base: str, name: str, beam_size: int | None, length_penalty: float | None
     ) -> tuple[int, Any]:
         path = publishing.resolve(base)
-        manifest = export_format.read_manifest(path)
-        if export_format.kind_of(manifest) != "text":
-            raise InputError(
-                f"{path} is the export of a Forecaster or an EncoderDecoder, and takes no text."
-            )
+        manifest = read_manifest(path)
+        if manifest.get("kind") != TextManifest.kind:
+            raise InputError(f"{path} is a {manifest['kind']} export, and takes no text.")
         fixed = manifest["decoding"]
         name = "greedy" if (name, beam_size) == ("serving_default", 1) else name
         if name != "greedy" and beam_size not in (None, fixed["beam_size"]):

@@ -1,44 +1,31 @@
 """The options of an `EncoderDecoder`, and the decoder that they describe."""
 
-import dataclasses
-from typing import Any
+from typing import Any, Literal
 
 from ss_keras.cell import ScheduledSamplingCell
-from ss_keras.errors import MAX_BEAM_SIZE, MAX_LENGTH, InputError, check_choice, check_number
+from ss_keras.errors import InputError
 from ss_keras.layers import attention, wrapped_cell
 from ss_keras.layers.rnn_cells import GRUCell, LSTMCell
+from ss_keras.options import BeamSize, Count, MaxLength, Rate, checked_options
 from ss_keras.tokens.decoder import AlignedDecoder, RNNDecoder, draw_matrices
 
 _CELLS = {"gru": GRUCell, "lstm": LSTMCell}
 
 
-@dataclasses.dataclass(frozen=True)
+@checked_options
 class DecoderOptions:
     """`EncoderDecoder` describes each."""
 
     aligned: bool
-    beam_size: int
-    units: int = 256
-    embedding_dim: int = 128
-    cell_type: str = "gru"
-    attention: str = "additive"
-    dropout: float = 0.15
-    label_smoothing: float = 0.1
-    max_length: int = 250
-    max_source_length: int | None = None
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.aligned, bool):
-            raise InputError(f"`aligned` must be True or False. Received: {self.aligned!r}")
-        check_choice("cell_type", self.cell_type, _CELLS)
-        check_choice("attention", self.attention, attention.KINDS)
-        for name in ("units", "embedding_dim"):
-            check_number(name, getattr(self, name), 1, whole=True)
-        for name in ("dropout", "label_smoothing"):
-            check_number(name, getattr(self, name), 0, below=1)
-        check_number("beam_size", self.beam_size, 1, MAX_BEAM_SIZE, whole=True)
-        check_number("max_length", self.max_length, 2, MAX_LENGTH, whole=True)
-        check_number("max_source_length", self.max_source_length, 1, whole=True, optional=True)
+    beam_size: BeamSize
+    units: Count = 256
+    embedding_dim: Count = 128
+    cell_type: Literal["gru", "lstm"] = "gru"
+    attention: Literal["additive", "dot"] = "additive"
+    dropout: Rate = 0.15
+    label_smoothing: Rate = 0.1
+    max_length: MaxLength = 250
+    max_source_length: Count | None = None
 
 
 def check_cell(cell: Any) -> None:

@@ -2,7 +2,6 @@
 
 import base64
 import dataclasses
-import os
 import warnings
 import zlib
 from collections.abc import Callable
@@ -12,26 +11,31 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ss_keras.errors import MAX_WAIT, InputError, check_number, check_version, did_you_mean, plain
+from ss_keras import schedules
+from ss_keras.errors import InputError, check_number
 from ss_keras.features import custom_encoder, decoder_options, feature_targets, generating
 from ss_keras.features.feature_batches import FeatureBatches
 from ss_keras.features.feature_spec import FeatureSpec
 from ss_keras.features.padding_probe import PaddingProbe
 from ss_keras.features.signatures import MAX_ALIGNED_ROWS, FeatureSignatures, count_positions
-from ss_keras.ops import distribute, tensors, user_layers
-from ss_keras.serving import saved_model
+from ss_keras.ops import user_layers
 from ss_keras.serving.row_parts import MAX_ROWS
 from ss_keras.tokens.decoding import Decoding
 from ss_keras.tokens.examples import Examples, feature_rows
 from ss_keras.tokens.interfaces import Encoded
 from ss_keras.tokens.sentence_loss import SentenceLoss
 from ss_keras.tokens.sequence_model import SequenceModel
+from ss_keras.tokens.special_tokens import END_ID
 from ss_keras.tokens.targets import report_skipped
-from ss_keras.tokens.tokenizer import END_ID, Tokenizer
-from ss_keras.training import freezing, metadata
+from ss_keras.tokens.tokenizer import Tokenizer
+from ss_keras.training import metadata
+from ss_keras.training.batches import as_dataset
+from ss_keras.training.default_schedule import Default
+from ss_keras.training.run import Run
+from ss_keras.training.served_model import layer_arguments
 
-FORMAT_VERSION = 1
-_LAYER_ARGUMENTS = ("name", "dtype", "trainable")
+# The previous label nearly gives the next away, so it is seldom the true one.
+_FRAMES = Default("frame labels", schedules.Constant(0.25), "is 0.25 throughout")
 _MAX_STEPS, _MAX_SAMPLES = 2**14, 2**20
 # XLA compiles each shape, which takes longer than it saves where there are more.
 _MAX_COMPILED_LENGTHS = 16
@@ -63,6 +67,7 @@ class EncoderDecoder(SequenceModel):
             (16,384 steps in a row, or 1,048,576 samples of a waveform); Keras's `dtype` and `name`.
     """
 
+    format_version = 1
     features: FeatureSpec
     example_length = 256  # of the row that an export warms up with
 
@@ -81,9 +86,9 @@ class EncoderDecoder(SequenceModel):
             raise InputError(f"`tokenizer` must be an ss_keras.Tokenizer. Received: {tokenizer!r}")
         if cell is not None:
             decoder_options.check_cell(cell)
-        layer = {name: options.pop(name) for name in _LAYER_ARGUMENTS if name in options}
-        layer = {"name": "encoder_decoder", "autocast": False, **layer}
-        chosen = _checked({"aligned": aligned, "beam_size": 1 if aligned else 5, **options})
+        layer = layer_arguments(options, name="encoder_decoder", autocast=False)
+        options = {"aligned": aligned, "beam_size": 1 if aligned else 5, **options}
+        chosen = decoder_options.DecoderOptions(**options)
         super().__init__(encoder, None, seed=seed, label_smoothing=chosen.label_smoothing, **layer)
         self.tokenizer = self.target_tokenizer = tokenizer
         self.options, self.aligned = chosen, chosen.aligned
@@ -133,11 +138,11 @@ class EncoderDecoder(SequenceModel):
         return self.options.max_source_length or usual
 
     @property
-    def unspoken_ids(self) -> tuple[int, ...]:
-        return self.tokenizer.unspoken_ids + (END_ID, *self.tokenizer.byte_ids) * self.aligned
+    def suppressed_ids(self) -> tuple[int, ...]:
+        return self.tokenizer.suppressed_ids + (END_ID, *self.tokenizer.byte_ids) * self.aligned
 
     def source_spec(self) -> dict[str, tf.TensorSpec]:
-        return {"source": self.features.tensor(), "source_length": tf.TensorSpec([None], tf.int32)}
+        return self.features.inputs()
 
     def read_source(self, inputs: dict[str, Any]) -> dict[str, tf.Tensor]:
         specs = self.source_spec()
@@ -187,15 +192,11 @@ class EncoderDecoder(SequenceModel):
         batches = FeatureBatches(
             self.features, rows, [targets[i] for i in kept], self._padding.allows(rows)
         )
-        seed, replicas = (
-            self.seed if shuffle else None,
-            self.distribute_strategy.num_replicas_in_sync,
-        )
-        asked = {"batch_size": batch_size, "shuffle": bool(shuffle)}
-        made = metadata.Origin(
-            examples, len(rows), {"the training data": examples.summary, **asked}
-        )
-        return metadata.attach(batches.dataset(batch_size, seed, self.pass_number, replicas), made)
+        source = batches.source(batch_size, self.distribute_strategy.num_replicas_in_sync)
+        return self.as_dataset(source, examples, batch_size=batch_size, shuffle=bool(shuffle))
+
+    def default_schedule(self, run: Run) -> Default | None:
+        return _FRAMES if self.aligned else None
 
     def adapt_to(self, data: Any) -> None:
         lengths = set(map(len, data.rows))
@@ -229,11 +230,11 @@ class EncoderDecoder(SequenceModel):
         # Labels need each row's count, which the mask gives without the states. Otherwise the
         # shortest and the longest row show whether the encoder takes them all.
         lengths = list(map(len, rows))
-        probed = None if self.aligned else {int(np.argmin(lengths)), int(np.argmax(lengths))}
+        ends = sorted({int(np.argmin(lengths)), int(np.argmax(lengths))})
+        probed = range(len(rows)) if self.aligned else ends
         function = self.inference.traced("positions", count, on_copy=False)
-        counts = distribute.outside_strategy(
-            lambda: list(generating.for_each_row(function, self.features, rows, probed))
-        )
+        found = generating.for_each_row(function, self.features, rows, probed)
+        counts = list(zip(probed, found, strict=True))
         if empty := [index for index, count in counts if not count]:
             raise generating.no_positions(min(empty))
         if self.aligned:
@@ -242,9 +243,9 @@ class EncoderDecoder(SequenceModel):
 
     def pairs_in_order(self, pairs: Examples) -> tf.data.Dataset:
         targets = self.check_pairs(pairs)
-        return FeatureBatches(
-            self.features, pairs.rows, targets, self._padding.allows(pairs.rows)
-        ).in_order()
+        may_pad = self._padding.allows(pairs.rows)
+        batches = FeatureBatches(self.features, pairs.rows, targets, may_pad)
+        return as_dataset(batches.in_order(), None, lambda: 0)
 
     def check_batches(self, data: Any) -> None:
         if isinstance(data, list | tuple) or hasattr(data, "shape") or hasattr(data, "references"):
@@ -255,13 +256,8 @@ class EncoderDecoder(SequenceModel):
             source = data.element_spec[0]["source"]
             self._build_for(FeatureSpec.of(source.shape[1:], source.dtype), may_vary=True)
         x = keras.utils.unpack_x_y_sample_weight(data.element_spec)[0]
-        if isinstance(x, dict) and "source_length" in x and not metadata.origin_of(data):
+        if isinstance(x, dict) and "source_length" in x and not metadata.metadata_of(data):
             self._padding.check_batches(data)
-
-    def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """Keras's `evaluate`, on batches from `make_dataset`. The decoder is fed the truth."""
-        self.check_batches(x)
-        return super().evaluate(x, *args, **kwargs)
 
     def make_objective(self, loss: Any) -> Any:
         if self.aligned and isinstance(loss, SentenceLoss):
@@ -299,7 +295,7 @@ class EncoderDecoder(SequenceModel):
             return texts
         return texts, [x["attention"][: x["num_tokens"], : x["num_positions"]] for x in found]
 
-    def write_for(self, sources: Any, beam_size: int | None) -> list[str]:
+    def generate_texts(self, sources: Any, beam_size: int | None) -> list[str]:
         """`generate`, with no warning."""
         return [row["text"].decode() for row in self._answers(sources, beam_size, 1.0, False)]
 
@@ -313,12 +309,9 @@ class EncoderDecoder(SequenceModel):
             self.inference.traced(key, lambda x, n=n: getattr(FeatureSignatures(x, decoding), n))  # type: ignore[misc]
             for key, n in (("encode", "encode"), ((name, decoding), name))
         )
-        found = distribute.outside_strategy(
-            lambda: generating.answers(encode, write, self.features, rows, size)
-        )
-        is_odd = any(row["truncated"] or not -1e6 < row["score"] <= 0 for row in found)
-        if is_odd and not tensors.all_finite(self.weights):
-            raise InputError("Some of the model's weights are NaN or infinite. Train it again.")
+        found = generating.answers(encode, write, self.features, rows, size)
+        if any(row["truncated"] or not -1e6 < row["score"] <= 0 for row in found):
+            self.check_weights()
         return found
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
@@ -334,7 +327,7 @@ class EncoderDecoder(SequenceModel):
         """
         if not isinstance(x, dict | tf.data.Dataset):
             return np.array(self.generate(x), dtype=object)
-        if (made := metadata.origin_of(x)) and not made.is_whole:
+        if (made := metadata.metadata_of(x)) and not made.is_whole:
             raise InputError("This dataset has lost the rows' order. Pass `make_dataset`'s own.")
         return super().predict(self.pairs_in_order(made.data) if made else x, *args, **kwargs)
 
@@ -352,35 +345,6 @@ class EncoderDecoder(SequenceModel):
         decoding = Decoding.of(self.options, beam_size, length_penalty, max_length)
         return FeatureSignatures(self.inference.model(), decoding, preprocess, example)
 
-    def export(
-        self,
-        filepath: str | os.PathLike[str],
-        format: str = "tf_saved_model",
-        verbose: bool | None = None,
-        *,
-        max_wait: float = MAX_WAIT,
-        batch_requests: bool = False,
-        **options: Any,
-    ) -> None:
-        """Writes a SavedModel from `features`, or from their bytes, to `text`.
-
-        It is written aside and verified, and only then replaces an export at `filepath`. To put
-        one where a server is watching, use `ss_keras.publish`.
-
-        Args:
-            filepath: The folder to write.
-            format: Only `"tf_saved_model"`.
-            verbose: Prints where it was written.
-            max_wait: As in `Seq2Seq.export`.
-            batch_requests: As in `Seq2Seq.export`.
-            **options: `beam_size`, `length_penalty` and `max_length`, as in `Seq2Seq.export`.
-                `preprocess`: a function of TensorFlow operations from one row's bytes, a scalar
-                string, to its features. The export then takes `input_bytes`.
-                `example`: bytes for that function. They are stored in the export, to warm it up.
-        """
-        signatures = self.make_signatures(**options)
-        saved_model.write(signatures, filepath, format, verbose, max_wait, batch_requests)
-
     def identity(self) -> dict[str, Any]:
         identity, cell = super().identity(), self._given_cell()
         del identity["example_length"]
@@ -394,13 +358,7 @@ class EncoderDecoder(SequenceModel):
 
     def get_config(self) -> dict[str, Any]:
         return {
-            "format_version": FORMAT_VERSION,
-            "name": self.name,
-            "trainable": self.trainable,
-            "frozen": freezing.frozen_parts(self),
-            "dtype": self.dtype_policy.name,
-            "seed": self.seed,
-            **dataclasses.asdict(self.options),
+            **super().get_config(),
             "encoder": keras.saving.serialize_keras_object(self.encoder),
             "cell": keras.saving.serialize_keras_object(self._given_cell()),
             "features": [list(self.features.shape), self.features.dtype] if self.built else None,
@@ -409,12 +367,10 @@ class EncoderDecoder(SequenceModel):
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
-        config = dict(config)
-        check_version("The model", config.pop("format_version", None), FORMAT_VERSION)
-        frozen, features, length = map(config.pop, ("frozen", "features", "example_length"))
+    def from_parts(cls, config: dict[str, Any], version: int) -> Self:
+        features, length = config.pop("features"), config.pop("example_length")
         for name in ("encoder", "cell"):
-            config[name] = keras.saving.deserialize_keras_object(config[name], custom_objects)
+            config[name] = keras.saving.deserialize_keras_object(config[name])
         config["tokenizer"] = Tokenizer(base64.b64decode(config["tokenizer"]))
         model = cls(**config)
         if spec := features and FeatureSpec(tuple(features[0]), features[1]):
@@ -423,12 +379,4 @@ class EncoderDecoder(SequenceModel):
             # A Sequential that was built on ids says that it takes floats.
             model.features = model._padding.spec = spec
         model.example_length = length
-        freezing.freeze_only(model, frozen)
         return model
-
-
-def _checked(options: dict[str, Any]) -> decoder_options.DecoderOptions:
-    known = [field.name for field in dataclasses.fields(decoder_options.DecoderOptions)]
-    for name in sorted(options.keys() - set(known)):
-        raise InputError(f"Unknown option {name!r}.{did_you_mean(name, known)}")
-    return decoder_options.DecoderOptions(**{name: plain(value) for name, value in options.items()})

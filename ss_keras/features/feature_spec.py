@@ -26,6 +26,10 @@ class FeatureSpec:
     def tensor(self, name: str | None = None) -> tf.TensorSpec:
         return tf.TensorSpec([None, *self.shape], self.dtype, name)
 
+    def inputs(self) -> dict[str, tf.TensorSpec]:
+        """What the encoder reads of a batch."""
+        return {"source": self.tensor(), "source_length": tf.TensorSpec([None], tf.int32)}
+
     def __str__(self) -> str:
         return f"[{', '.join(str(size or 'any length') for size in self.shape)}]"
 

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from ss_keras.errors import InputError
-from ss_keras.tokens.tokenizer import END_ID, Tokenizer
+from ss_keras.tokens.special_tokens import END_ID
+from ss_keras.tokens.tokenizer import Tokenizer
 
 
 def sentences(texts: list[str], tokenizer: Tokenizer) -> list[np.ndarray]:

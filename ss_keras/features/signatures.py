@@ -8,16 +8,21 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import keras
 import tensorflow as tf
 
 from ss_keras.errors import InputError
+from ss_keras.features.decoder_options import DecoderOptions
+from ss_keras.features.feature_spec import FeatureSpec
 from ss_keras.ops import private_api
-from ss_keras.serving.queues import MAX_REQUEST_ROWS, Queues, asserted, shape_of
+from ss_keras.serving.queues import MAX_REQUEST_ROWS, Queues
+from ss_keras.serving.requests import asserted, checked
 from ss_keras.serving.row_parts import Outputs, in_parts
-from ss_keras.tokens.decoding import PART_FLOATS, Decoding, Source, Writer
+from ss_keras.tokens.decoding import PART_FLOATS, Decoding, Source, TextGenerator
+from ss_keras.tokens.interfaces import Encoded, TokenModel
+from ss_keras.tokens.tokenizer import Tokenizer
 
 MAX_ROW_BYTES = 2**25
 # Its reply has a weight for each token and position of each row.
@@ -27,6 +32,24 @@ _ROWS_ENCODED_AT_ONCE = 32
 _LARGEST_STATE = 1e12
 _TABLES = (tf.lookup.StaticHashTable, tf.lookup.StaticVocabularyTable)
 _PACKED = [tf.TensorSpec([None], tf.string, "packed")]
+
+
+class FeatureModel(TokenModel, Protocol):
+    """What the signatures ask of an `EncoderDecoder`."""
+
+    tokenizer: Tokenizer
+    options: DecoderOptions
+    features: FeatureSpec
+    state_width: int
+    example_length: int
+
+    @property
+    def max_source_length(self) -> int: ...
+
+    @property
+    def suppressed_ids(self) -> tuple[int, ...]: ...
+
+    def from_states(self, states: tf.Tensor, mask: tf.Tensor) -> Encoded: ...
 
 
 class FeatureSignatures:
@@ -43,7 +66,7 @@ class FeatureSignatures:
     """
 
     def __init__(
-        self, model: Any, decoding: Decoding, preprocess: Any = None, example: Any = None
+        self, model: FeatureModel, decoding: Decoding, preprocess: Any = None, example: Any = None
     ) -> None:
         if (preprocess, example) != (None, None) and not (
             callable(preprocess) and isinstance(example, bytes)
@@ -54,7 +77,9 @@ class FeatureSignatures:
             )
         self._model, self._spec, self.decoding = model, model.features, decoding
         self._preprocess, self._example, self._width = preprocess, example, model.state_width + 1
-        self._writer = Writer(model.decoder, model.tokenizer, decoding, model.unspoken_ids)
+        self._generator = TextGenerator(
+            model.decoder, model.tokenizer, decoding, model.suppressed_ids
+        )
         self.encode = tf.function(self._encode, [self._spec.tensor()], autograph=False)
         self.best, self.n_best = self._bounded(self._write_best), self._bounded(self._write_n_best)
         self.align = tf.function(self._align, _PACKED, autograph=False)
@@ -111,23 +136,23 @@ class FeatureSignatures:
         }
 
     def _write(self, found: Any, source: Source) -> Outputs:
-        text = self._writer.spell(found.tokens)
+        text = self._generator.detokenize(found.tokens)
         return {"text": text, "score": found.scores, **self._flags(found.truncated, source)}
 
     def _write_best(self, packed: tf.Tensor) -> Outputs:
         source, _ = self._unpack(packed)
-        return self._write(self._writer.best(source, self.decoding.beam_size), source)
+        return self._write(self._generator.best(source, self.decoding.beam_size), source)
 
     def _write_n_best(self, packed: tf.Tensor) -> Outputs:
         source, _ = self._unpack(packed)
-        texts, scores, truncated = self._writer.n_best(source)
+        texts, scores, truncated = self._generator.n_best(source)
         return {"texts": texts, "scores": scores, **self._flags(truncated, source)}
 
     def _align(self, packed: tf.Tensor) -> Outputs:
         # One more row, which is blank, since a search takes no empty batch.
         source, counts = self._unpack(tf.concat([packed, [self._blank()]], 0))
-        found = self._writer.best(source, self.decoding.beam_size)
-        ids, weights = self._writer.attention(source, found)
+        found = self._generator.best(source, self.decoding.beam_size)
+        ids, weights = self._generator.attention(source, found)
         outputs = {
             **self._write(found, source),
             "tokens": tf.gather(["", *self._model.tokenizer.pieces[1:]], ids[:, :-1]),
@@ -156,7 +181,7 @@ class FeatureSignatures:
             most = MAX_ALIGNED_ROWS
             run = queues.one_by_one(name, lambda *x: search(self._encode_each(*x)), inputs)
         else:
-            most, merged = MAX_REQUEST_ROWS, queues.merged(name, search)
+            most, merged = MAX_REQUEST_ROWS, queues.queued(name, search)
             encode = queues.one_by_one(name, self._encode_each, inputs)
             examples = search.get_concrete_function().structured_outputs
 
@@ -169,20 +194,9 @@ class FeatureSignatures:
                 )
 
         def answer(*columns: tf.Tensor) -> Outputs:
-            fits = {f"`{name}` takes at most {most:,} rows.": shape_of(columns[0])[0] <= most}
-            return run(*asserted(self._rules(inputs, columns) | fits, columns))
+            return run(*checked(inputs, columns, most, f"`{name}` cannot take so many."))
 
         return tf.function(answer, inputs, autograph=False)
-
-    def _rules(self, inputs: list[tf.TensorSpec], columns: tuple) -> dict[str, tf.Tensor]:
-        rules, rows = {}, shape_of(columns[0])[0]
-        for spec, column in zip(inputs, columns, strict=True):
-            sizes = [*spec.shape[1:], -1]
-            shape = shape_of(column)[: 1 + len(sizes)]
-            holds = [shape[i] >= 0 if n is None else shape[i] == n for i, n in enumerate(sizes, 1)]
-            wanted = ", ".join(["rows", *(str(size or "length") for size in sizes[:-1])])
-            rules[f"`{spec.name}` must be [{wanted}]."] = [*holds, rows >= 0, shape[0] == rows]
-        return rules
 
     def _encode_each(self, rows: tf.Tensor, lengths: tf.Tensor | None = None) -> tf.Tensor:
         """A graph can catch an error only in a dataset, which drops the row that raised it."""

@@ -6,24 +6,23 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ss_keras.forecasting.forecaster import Forecaster
+from ss_keras.forecasting.network import ForecastNetwork
 from ss_keras.forecasting.windows import Windows
 from ss_keras.ops import distribute
+from ss_keras.training.batches import specs_like
 
 _SEQUENCES_AT_ONCE = 512
 _COLUMNS = ("teacher_forced", "free_running", "last_value")
 
 
-def diagnose_forecasts(model: Forecaster, series: Any, max_windows: int) -> dict[str, Any]:
+def diagnose_forecasts(network: ForecastNetwork, series: Any, max_windows: int) -> dict[str, Any]:
     """The standardised squared error at each step ahead, on windows spread evenly over `series`."""
-    network, options = model.inference.model().network, model.options
-    windows = Windows(series, model.columns, options.context, options.horizon)
+    columns, options = network.columns, network.options
+    windows = Windows(series, columns, options.context, options.horizon)
     count = min(max_windows, len(windows))
     numbers = np.linspace(0, len(windows) - 1, count).round().astype(np.int64)
-    targets = model.columns.places(model.columns.targets)
-    specs = tf.nest.map_structure(
-        lambda x: tf.TensorSpec([None, *x.shape[1:]], x.dtype), windows.cut(numbers[:1])
-    )
+    targets = columns.places(columns.targets)
+    specs = specs_like(windows.cut(numbers[:1]))
 
     @tf.function(input_signature=specs, autograph=False)
     def forced_and_free(x: dict[str, tf.Tensor], y: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

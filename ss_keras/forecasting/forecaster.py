@@ -2,9 +2,8 @@
 
 import dataclasses
 import json
-import math
-import os
 import zipfile
+from collections.abc import Callable
 from typing import Any, Self
 
 import h5py
@@ -12,34 +11,40 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ss_keras.errors import MAX_WAIT, InputError, check_number, check_version, did_you_mean, plain
+from ss_keras import schedules
+from ss_keras.errors import InputError, check_number
 from ss_keras.flags import SamplingFlags
+from ss_keras.forecasting.diagnosis import diagnose_forecasts
 from ss_keras.forecasting.histories import Histories
 from ss_keras.forecasting.moments import statistics
 from ss_keras.forecasting.network import ForecastNetwork, ForecastOptions
 from ss_keras.forecasting.objective import ValueObjective, in_float64
-from ss_keras.forecasting.series import Columns
+from ss_keras.forecasting.series import Columns, chosen
 from ss_keras.forecasting.signatures import ForecastSignatures
-from ss_keras.forecasting.windows import Windows
-from ss_keras.ops import distribute, randomness, tensors
-from ss_keras.serving import saved_model
-from ss_keras.serving.inference import Inference
-from ss_keras.training import freezing, metadata
-from ss_keras.training.model import FeedbackModel
+from ss_keras.forecasting.windows import Windows, long_enough
+from ss_keras.ops import randomness
+from ss_keras.serving.inference import in_batches
+from ss_keras.training import metadata
+from ss_keras.training.default_schedule import Default
 from ss_keras.training.optimizer import RunAdam
+from ss_keras.training.run import Run
+from ss_keras.training.served_model import ServedModel, layer_arguments
 
-# Version 2 added a weight to `Scaling`, and named an interval's unit as pandas does.
-FORMAT_VERSION = 2
-_LAYER_ARGUMENTS = ("name", "dtype", "trainable")
 # The sequences in a default batch. A window has one for each target, unless they are mixed.
 _SHUFFLED_SEQUENCES, _ORDERED_SEQUENCES = 64, 512
 _LEAST_WINDOWS = 4
+_MOST_PANELS = 8
 # Adam's rate for the default width. It falls in proportion for a wider cell.
 _LEARNING_RATE = 0.02
+# Errors have little time to add up, and on noisy series the schedule for real values loses.
+_FEW_STEPS = 5
+_SHORT_FORECAST = Default(
+    f"a forecast in up to {_FEW_STEPS} steps", schedules.Constant(0.75), "is 0.75 throughout"
+)
 
 
 @keras.saving.register_keras_serializable("ss_keras")
-class Forecaster(FeedbackModel):
+class Forecaster(ServedModel):
     """A recurrent forecaster, trained through `ScheduledSamplingValueCell`.
 
     Make one with `from_series`. A series is an array `[time]` or `[time, channels]`, or a pandas
@@ -63,18 +68,22 @@ class Forecaster(FeedbackModel):
         options: `context`, `horizon`, `units` and the rest.
     """
 
+    format_version = (
+        2  # It added a weight to `Scaling`, and names an interval's unit as pandas does.
+    )
+
     def __init__(self, columns: Columns, *, seed: int = 0, **options: Any) -> None:
         if not isinstance(columns, Columns):
             raise InputError("Make the model with `Forecaster.from_series(series, ...)`.")
-        layer = {name: options.pop(name) for name in _LAYER_ARGUMENTS if name in options}
-        chosen, flags = _checked(options), SamplingFlags(seed=seed, padding_id=None, name="flags")
         # Keras would cast a history to float32 before it is scaled.
-        super().__init__(flags, autocast=False, **{"name": "forecaster", **layer})
-        self.columns, self.options, self.seed = columns, chosen, flags.seed
+        layer = layer_arguments(options, name="forecaster", autocast=False)
+        checked = ForecastOptions(**options)
+        super().__init__(SamplingFlags(seed=seed, padding_id=None, name="flags"), **layer)
+        self.columns, self.options = columns, checked
         self.network = ForecastNetwork(
-            columns, chosen, self.seed, dtype=self.dtype_policy, name="network"
+            columns, checked, self.seed, dtype=self.dtype_policy, name="network"
         )
-        self.inference, self.built = Inference(self), True
+        self.built = True
         self.trainable = layer.get("trainable", True)  # Now that there are layers to hand it on to.
 
     @classmethod
@@ -147,19 +156,16 @@ class Forecaster(FeedbackModel):
             `[batch, horizon, targets]`. With several series, `x["moments"]` is `[batch, 2,
             targets]`: the mean and the deviation of each window's series, for the training loss.
         """
-        batch_size = self._usual_batch_size(shuffle) if batch_size is None else batch_size
+        batch_size = self._default_batch_size(shuffle) if batch_size is None else batch_size
         batch_size = check_number("batch_size", batch_size, 1, whole=True)
         stride, shuffle = check_number("stride", stride, 1, whole=True), bool(shuffle)
         windows = Windows(series, self.columns, self.options.context, self.options.horizon, stride)
-        seed = self.seed if shuffle else None
-        replicas = self.distribute_strategy.num_replicas_in_sync
-        asked = {"batch_size": batch_size, "shuffle": shuffle, "stride": stride}
-        made = metadata.Origin(
-            windows, len(windows), {"the training data": windows.summary, **asked}
+        source = windows.source(batch_size, self.distribute_strategy.num_replicas_in_sync)
+        return self.as_dataset(
+            source, windows, batch_size=batch_size, shuffle=shuffle, stride=stride
         )
-        return metadata.attach(windows.dataset(batch_size, seed, self.pass_number, replicas), made)
 
-    def _usual_batch_size(self, shuffle: bool) -> int:
+    def _default_batch_size(self, shuffle: bool) -> int:
         sequences = _SHUFFLED_SEQUENCES if shuffle else _ORDERED_SEQUENCES
         return max(_LEAST_WINDOWS, sequences // self.network.sequences_per_window)
 
@@ -193,10 +199,8 @@ class Forecaster(FeedbackModel):
                 "tf.data.Dataset of your own."
             )
 
-    def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """Keras's `evaluate`, on batches from `make_dataset`. The model runs free."""
-        self.check_batches(x)
-        return super().evaluate(x, *args, **kwargs)
+    def default_schedule(self, run: Run) -> Default | None:
+        return _SHORT_FORECAST if self.options.decoder_steps <= _FEW_STEPS else None
 
     def call(self, inputs: Any, training: bool = False) -> tf.Tensor:
         """The forecast for a batch's `x`, or for a history alone.
@@ -225,26 +229,23 @@ class Forecaster(FeedbackModel):
         """
         sizes = (self.options.context, self.options.horizon)
         asked = Histories(self.columns, *sizes, history, future_inputs)
-        size = self._usual_batch_size(shuffle=False)
-        parts = (
-            {name: x[start : start + size] for name, x in asked.inputs.items()}
-            for start in range(0, len(asked.inputs["history"]), size)
-        )
-        return asked.answer(self._run(parts))
+        return asked.answer(self._run(len(asked.inputs["history"]), asked.rows))
 
-    def _run(self, parts: Any) -> np.ndarray:
-        """The graph that an export has, on today's weights. It is traced once."""
-        if not tensors.all_finite(self.weights):
-            raise InputError("Some of the model's weights are NaN or infinite. Train it again.")
+    def _run(self, count: int, inputs_of: Callable[[np.ndarray], dict]) -> np.ndarray:
+        """The forecasts for `count` rows, from the graph that an export has. It is traced once."""
+        self.check_weights()
         shapes = self.network.input_shapes.items()
         specs = {name: tf.TensorSpec([None, *shape], tf.float64) for name, shape in shapes}
         function = self.inference.traced(
             "forecast", lambda x: tf.function(x.network.forecast, [specs], autograph=False)
         )
-        none = np.zeros((0, self.options.horizon, len(self.columns.targets)))
-        return distribute.outside_strategy(
-            lambda: np.concatenate([none, *(function(self.network.read_inputs(x)) for x in parts)])
+        size = self._default_batch_size(shuffle=False)
+        forecasts = in_batches(
+            lambda rows: function(self.network.read_inputs(inputs_of(np.array(rows)))).numpy(),
+            [self.options.context] * count,
+            lambda _: size,
         )
+        return np.reshape(forecasts, (count, self.options.horizon, len(self.columns.targets)))
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         """Free-running forecasts, in the data's units.
@@ -262,40 +263,34 @@ class Forecaster(FeedbackModel):
             return self.forecast(x.get("history"), x.get("future_inputs"))
         if not isinstance(x, tf.data.Dataset):
             return self.forecast(x, kwargs.get("future_inputs"))
-        made = metadata.origin_of(x)
+        made = metadata.metadata_of(x)
         if not (made and made.is_whole):
             return super().predict(x, *args, **kwargs)
-        count = math.ceil(made.size / self._usual_batch_size(shuffle=False))
-        numbers = np.array_split(np.arange(made.size), count)
-        return self._run(made.data.cut(part)[0] for part in numbers)
+        return self._run(made.size, lambda rows: made.data.cut(rows)[0])
+
+    def diagnosis(self, data: Any, max_count: int) -> dict[str, Any]:
+        return diagnose_forecasts(self.inference.model().network, data, max_count)
+
+    def against_truth(self, series: Any, start: int | None, targets: Any) -> dict[Any, tuple]:
+        """For `plots.forecast`: each target's true context and future, and its forecast."""
+        columns, context, horizon = self.columns, self.options.context, self.options.horizon
+        found, *others = long_enough(series, columns, context, horizon)
+        if others:
+            raise InputError("`series` must be one series. Pick one from the list.")
+        last = len(found.values) - horizon
+        start = check_number("start", last if start is None else start, context, last, whole=True)
+        window = found.values[start - context : start + horizon]
+        known = window[context:, columns.places(columns.future_inputs)]
+        predicted = self.forecast(window[:context], known if columns.future_inputs else None)
+        return {
+            name: (window[:, columns.names.index(name)], predicted[:, columns.targets.index(name)])
+            for name in chosen("targets", targets, list(columns.targets))
+            or columns.targets[:_MOST_PANELS]
+        }
 
     def make_signatures(self) -> ForecastSignatures:
         """What the model exports. Nothing is traced yet."""
         return ForecastSignatures(self.inference.model().network)
-
-    def export(
-        self,
-        filepath: str | os.PathLike[str],
-        format: str = "tf_saved_model",
-        verbose: bool | None = None,
-        *,
-        max_wait: float = MAX_WAIT,
-        batch_requests: bool = False,
-    ) -> None:
-        """Writes a SavedModel from `history` to `forecast`, both float64 in the data's units.
-
-        It is written aside and verified, and only then replaces an export at `filepath`. To put
-        one where a server is watching, use `ss_keras.publish`.
-
-        Args:
-            filepath: The folder to write.
-            format: Only `"tf_saved_model"`.
-            verbose: Prints where it was written.
-            max_wait: As in `Seq2Seq.export`.
-            batch_requests: As in `Seq2Seq.export`.
-        """
-        signatures = self.make_signatures()
-        saved_model.write(signatures, filepath, format, verbose, max_wait, batch_requests)
 
     def identity(self) -> dict[str, Any]:
         identity = super().identity()
@@ -335,29 +330,8 @@ class Forecaster(FeedbackModel):
         super().set_weights(weights)
 
     def get_config(self) -> dict[str, Any]:
-        return {
-            "format_version": FORMAT_VERSION,
-            "name": self.name,
-            "trainable": self.trainable,
-            "frozen": freezing.frozen_parts(self),
-            "dtype": self.dtype_policy.name,
-            "seed": self.seed,
-            **dataclasses.asdict(self.options),
-            "columns": self.columns.get_config(),
-        }
+        return {**super().get_config(), "columns": self.columns.get_config()}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
-        config = dict(config)
-        check_version("The model", config.pop("format_version", None), FORMAT_VERSION)
-        frozen = config.pop("frozen")
-        model = cls(Columns.from_config(config.pop("columns")), **config)
-        freezing.freeze_only(model, frozen)
-        return model
-
-
-def _checked(options: dict[str, Any]) -> ForecastOptions:
-    known = [field.name for field in dataclasses.fields(ForecastOptions)]
-    for name in options.keys() - known:
-        raise InputError(f"A Forecaster has no option `{name}`.{did_you_mean(name, known)}")
-    return ForecastOptions(**{name: plain(value) for name, value in options.items()})
+    def from_parts(cls, config: dict[str, Any], version: int) -> Self:
+        return cls(Columns.from_config(config.pop("columns")), **config)

@@ -49,6 +49,9 @@ class Histories:
         if columns.future_inputs:
             self.inputs["future_inputs"] = self._read_future(future_inputs, len(values))
 
+    def rows(self, indices: np.ndarray) -> dict[str, np.ndarray]:
+        return {name: x[indices] for name, x in self.inputs.items()}
+
     def _read_future(self, given: Any, count: int) -> np.ndarray:
         names, what = self._columns.future_inputs, "`future_inputs`"
         if _is_batch(given):

@@ -1,48 +1,42 @@
 """The network of a `Forecaster`: one cell that reads the context, and goes on as the decoder."""
 
-import dataclasses
 import math
-from typing import Any
+from typing import Any, Literal
 
 import keras
 import tensorflow as tf
 
-from ss_keras.errors import InputError, check_choice, check_number
-from ss_keras.forecasting.scaling import WINDOW_SCALINGS, Frame, Scaling
+from ss_keras.errors import InputError, check_number
+from ss_keras.flags import SamplingFlags
+from ss_keras.forecasting.scaling import Scaling, WindowScale
 from ss_keras.forecasting.series import Columns
 from ss_keras.layers.rnn_cells import GRUCell, LSTMCell
 from ss_keras.ops import randomness
 from ss_keras.ops.scan import scan
 from ss_keras.ops.tensors import swap_time_and_batch
 from ss_keras.ops.weights import read, recomputed_products
+from ss_keras.options import Count, Rate, checked_options
 from ss_keras.value_cell import ScheduledSamplingValueCell
 
 _CELLS = {"gru": GRUCell, "lstm": LSTMCell}
 _CHANNEL_DIM = 4
 
 
-@dataclasses.dataclass(frozen=True)
+@checked_options
 class ForecastOptions:
     """The shape of a `Forecaster`, whose `from_series` describes each field."""
 
-    context: int
-    horizon: int
-    units: int = 48
-    cell_type: str = "gru"
-    values_per_step: int = 1
+    context: Count
+    horizon: Count
+    units: Count = 48
+    cell_type: Literal["gru", "lstm"] = "gru"
+    values_per_step: Count = 1
     mix_channels: bool = False
-    window_scaling: str = "standardize"
-    dropout: float = 0.0
+    window_scaling: Literal["standardize", "center", "none"] = "standardize"
+    dropout: Rate = 0.0
 
     def __post_init__(self) -> None:
-        for name in ("context", "horizon", "units"):
-            check_number(name, getattr(self, name), 1, whole=True)
-        check_number("values_per_step", self.values_per_step, 1, self.context, whole=True)
-        check_number("dropout", self.dropout, 0, below=1)
-        check_choice("cell_type", self.cell_type, _CELLS)
-        check_choice("window_scaling", self.window_scaling, WINDOW_SCALINGS)
-        if not isinstance(self.mix_channels, bool):
-            raise InputError(f"`mix_channels` must be a bool. Received: {self.mix_channels!r}")
+        check_number("values_per_step", self.values_per_step, high=self.context, whole=True)
 
     @property
     def context_steps(self) -> int:
@@ -92,7 +86,9 @@ class ForecastNetwork(keras.layers.Layer):
             shapes["future_inputs"] = (self.options.horizon, len(self.columns.future_inputs))
         return shapes
 
-    def read_inputs(self, inputs: Any, sampling_flags: Any = None) -> dict[str, tf.Tensor]:
+    def read_inputs(
+        self, inputs: Any, sampling_flags: SamplingFlags | None = None
+    ) -> dict[str, tf.Tensor]:
         """What `unroll` takes. The truth is dropped, unless training brings its flags layer."""
         inputs = inputs if isinstance(inputs, dict) else {"history": inputs}
         x = {k: _shaped(k, inputs.get(k), shape) for k, shape in self.input_shapes.items()}
@@ -117,7 +113,7 @@ class ForecastNetwork(keras.layers.Layer):
         frame = self._frame(x)
         return self.scaling.for_training(truth, forecast, self._targets, frame, x.get("moments"))
 
-    def _frame(self, x: dict[str, tf.Tensor]) -> Frame:
+    def _frame(self, x: dict[str, tf.Tensor]) -> WindowScale:
         context = tf.gather(x["history"], self._targets, axis=2)
         return self.scaling.frame(context, self._targets, self.options.window_scaling)
 
@@ -165,7 +161,7 @@ class ForecastNetwork(keras.layers.Layer):
         has_any = tf.reduce_any(is_known, [1, 2] if self.options.mix_channels else 1, keepdims=True)
         return tf.where(has_any, self.unroll(x), tf.constant(float("nan"), tf.float64))
 
-    def _known(self, x: dict[str, tf.Tensor], frame: Frame) -> tf.Tensor:
+    def _known(self, x: dict[str, tf.Tensor], frame: WindowScale) -> tf.Tensor:
         """What each step is given beside the previous value: `[steps, sequences, known_dim]`."""
         fixed = self._to_sequences(tf.concat([frame.level, frame.spread], 1)[None])
         if self.sequences_per_window > 1:

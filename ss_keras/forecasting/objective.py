@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from ss_keras.errors import InputError
 from ss_keras.flags import SamplingFlags
+from ss_keras.forecasting.network import ForecastNetwork
 from ss_keras.training.step import Batch, Totals
 
 
@@ -28,7 +29,9 @@ class ValueObjective:
 
     score_name: str | None = None
 
-    def __init__(self, network: Any, sampling_flags: SamplingFlags, loss: Any = None) -> None:
+    def __init__(
+        self, network: ForecastNetwork, sampling_flags: SamplingFlags, loss: Any = None
+    ) -> None:
         self._network, self._sampling_flags = network, sampling_flags
         loss = keras.losses.get(loss or "mean_squared_error")
         self._loss = loss.call if isinstance(loss, keras.losses.Loss) else loss
@@ -61,7 +64,7 @@ class ValueObjective:
         forecast = self._network.unroll(batch.x, key)
         y, is_counted = tf.reshape(batch.y, tf.shape(forecast)), tf.not_equal(batch.weights, 0)
         if key is None:
-            pair = map(self._network.standardize, (y, forecast))
+            pair = self._network.standardize(y), self._network.standardize(forecast)
         else:
             pair = self._network.for_training(batch.x, y, forecast)
         # What is left out becomes 0 first: a weight of 0 would not undo an overflow.

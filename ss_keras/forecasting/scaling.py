@@ -12,7 +12,6 @@ import tensorflow as tf
 
 from ss_keras.ops.weights import read
 
-WINDOW_SCALINGS = ("standardize", "center", "none")
 # Limits that keep every sum and product finite, whatever a request holds.
 _LARGEST_VALUE, _LARGEST_TO_SQUARE, _LARGEST_INPUT = 1e300, 1e100, 1e4
 # A context's bulk is all but this share at each end. An outlier lies `_FENCE` widths beyond it,
@@ -25,7 +24,7 @@ _LARGEST_ERROR = 10  # In units of the loss. A larger error counts for less, the
 _LARGEST_FED = 30  # In a window's units. A true value beyond it is not fed.
 
 
-class Frame(NamedTuple):
+class WindowScale(NamedTuple):
     """How each window's targets are scaled. All are float64, and most `[batch, 1, targets]`."""
 
     context: tf.Tensor  # `[batch, context, targets]`, with gaps in place of its outliers
@@ -124,7 +123,7 @@ class Scaling(keras.layers.Layer):
         return (values - mean) / _positive(deviation)
 
     def for_training(
-        self, truth: tf.Tensor, forecast: tf.Tensor, places: list[int], frame: Frame, own: Any
+        self, truth: tf.Tensor, forecast: tf.Tensor, places: list[int], frame: WindowScale, own: Any
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """Both standardised for a training loss, in which no window or value drowns the others.
 
@@ -163,7 +162,7 @@ class Scaling(keras.layers.Layer):
         scaled = tf.where(seen.is_adapted > 0, near, scaled)
         return tf.concat([scaled, tf.cast(~is_known, tf.float64)], -1)
 
-    def frame(self, context: tf.Tensor, places: list[int], window_scaling: str) -> Frame:
+    def frame(self, context: tf.Tensor, places: list[int], window_scaling: str) -> WindowScale:
         """From the targets' context alone, `[batch, context, targets]`."""
         mean, deviation, seen = self._read(places)
         is_adapted = seen.is_adapted > 0
@@ -188,7 +187,7 @@ class Scaling(keras.layers.Layer):
         level = tf.where(is_adapted, tf.clip_by_value(level, seen.lowest, seen.highest), level)
         spread = tf.clip_by_value(spread, seen.least_spread, seen.most_spread)
         spread, ones = tf.where(is_adapted, spread, floored), tf.ones_like(spread)
-        return Frame(
+        return WindowScale(
             context=context,
             center=mean * ones if window_scaling == "none" else own_mean,
             unit=unit if window_scaling == "standardize" else deviation * ones,

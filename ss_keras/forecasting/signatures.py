@@ -5,7 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from ss_keras.serving.queues import Queues, asserted, shape_of
+from ss_keras.forecasting.network import ForecastNetwork
+from ss_keras.serving.queues import Queues
 from ss_keras.serving.row_parts import MAX_ROWS
 
 # Bounds the memory of a model with many targets.
@@ -16,14 +17,14 @@ class ForecastSignatures:
     """The `Signatures` of a forecaster. No row's result depends on another row, and none raises.
 
     Args:
-        network: In float32. A `ForecastNetwork`.
+        network: In float32.
 
     Attributes:
         function: `serving_default` for one caller, whose shapes are right. Like `history`, its
             `future_inputs` has its columns in the order of the training series.
     """
 
-    def __init__(self, network: Any) -> None:
+    def __init__(self, network: ForecastNetwork) -> None:
         self._network, self.weights = network, network.weights
         columns = network.columns
         self._future = [name for name in columns.names if name in columns.future_inputs]
@@ -42,19 +43,8 @@ class ForecastSignatures:
     def served(self, queues: Queues) -> dict[str, Any]:
         name, rows = "serving_default", _SEQUENCES_AT_ONCE // self._network.sequences_per_window
         rows = min(max(1, rows), MAX_ROWS)
-        return {name: queues.merged(name, self.function, self._checked, rows)}
-
-    def _checked(self, *inputs: tf.Tensor) -> list[tf.Tensor]:
-        rules, rows = {}, []
-        for (name, wanted), x in zip(self._shapes.items(), inputs, strict=True):
-            shape = shape_of(x)
-            message = f"`{name}` must be [rows, {wanted[0]} steps, {wanted[1]} columns]."
-            rules[message] = tf.equal(shape[1:4], [*wanted, -1])
-            rows.append(shape[0])
-        rules["`history` and `future_inputs` must have the same number of rows."] = tf.equal(
-            rows, rows[0]
-        )
-        return asserted(rules, inputs)
+        axes = ("steps", "columns")
+        return {name: queues.queued(name, self.function, max_rows=rows, axis_names=axes)}
 
     def resources(self) -> list[Any]:
         return []

@@ -3,7 +3,6 @@
 import functools
 import math
 import zlib
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ import tensorflow as tf
 from ss_keras.errors import InputError
 from ss_keras.forecasting.moments import moments
 from ss_keras.forecasting.series import Columns, Series
-from ss_keras.training.batches import in_passes, permute
+from ss_keras.training.batches import Key, Source, permute, specs_like
 
 Inputs = dict[str, np.ndarray]
 _BLOCK = 4096
@@ -101,38 +100,29 @@ class Windows:
             x["moments"] = self._moments[np.searchsorted(self._offsets, starts, side="right") - 1]
         return x, future[:, :, self._targets]
 
-    def dataset(
-        self, batch_size: int, seed: int | None, pass_number: Callable[[], int], multiple: int = 1
-    ) -> tf.data.Dataset:
-        """Batches `(x, y)`, in order if `seed` is None.
-
-        Shuffled batches have one shape, with a `multiple` of rows, and so some rows are all NaN.
-        """
+    def source(self, batch_size: int, multiple: int = 1) -> Source:
+        """Batches `(x, y)`. Shuffled ones all have one `multiple` of rows, so some are all NaN."""
         num_batches = math.ceil(len(self) / batch_size)
         size = multiple * math.ceil(math.ceil(len(self) / num_batches) / multiple)
-        example = self.cut(np.arange(0))
 
         @functools.lru_cache(maxsize=1)
-        def order(number: int, block: int) -> np.ndarray:
+        def order(key: tuple[int, ...], block: int) -> np.ndarray:
             """A stretch of the pass. It takes little longer than one batch's would."""
             places = np.arange(block * _BLOCK, min((block + 1) * _BLOCK + size, len(self)))
-            return permute(places, len(self), (seed or 0, number))
+            return permute(places, len(self), key)
 
-        def read(number: np.ndarray, slot: np.ndarray) -> list[np.ndarray]:
-            if seed is None:
-                numbers = np.arange(slot * batch_size, min((slot + 1) * batch_size, len(self)))
-                return tf.nest.flatten(self.cut(numbers))
+        def padded(x: np.ndarray) -> np.ndarray:
+            return np.concatenate([x, np.full((size - len(x), *x.shape[1:]), np.nan)])
+
+        def read(slot: int, key: Key) -> tuple:
+            if key is None:
+                return self.cut(
+                    np.arange(slot * batch_size, min((slot + 1) * batch_size, len(self)))
+                )
             # Equal shares, so that no last batch is left with a few rows.
-            first, end = (n * len(self) // num_batches for n in (int(slot), int(slot) + 1))
+            first, end = (n * len(self) // num_batches for n in (slot, slot + 1))
             block, offset = divmod(first, _BLOCK)
-            numbers = order(int(number), block)[offset : offset + end - first]
-            arrays = tf.nest.flatten(self.cut(numbers))
-            padding = [np.full((size - len(x), *x.shape[1:]), np.nan) for x in arrays]
-            return [np.concatenate(pair) for pair in zip(arrays, padding, strict=True)]
+            numbers = order(key, block)[offset : offset + end - first]
+            return tf.nest.map_structure(padded, self.cut(numbers))
 
-        def batch(number: tf.Tensor, slot: tf.Tensor) -> tuple:
-            shapes = [(None, *x.shape[1:]) for x in tf.nest.flatten(example)]
-            arrays = tf.numpy_function(read, [number, slot], [tf.float64] * len(shapes))
-            return tf.nest.pack_sequence_as(example, list(map(tf.ensure_shape, arrays, shapes)))
-
-        return in_passes(batch, num_batches, pass_number)
+        return Source(num_batches, read, specs_like(self.cut(np.arange(0))))

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from ss_keras.errors import InputError, check_number
 from ss_keras.training import metadata
-from ss_keras.training.batches import in_passes, permute
+from ss_keras.training.batches import Key, Source, as_dataset, permute
 
 
 def read(x: dict[str, Any], y: Any, weights: Any) -> tuple:
@@ -47,19 +47,13 @@ def split(data: tuple, share: float) -> tuple[tuple, tuple]:
 def batches(
     data: tuple, batch_size: int, seed: int | None, pass_number: Callable[[], int]
 ) -> tf.data.Dataset:
-    """A dataset with an `Origin`. It is in order if `seed` is None."""
+    """A dataset with an `DatasetMetadata`. It is in order if `seed` is None."""
     parts = tf.nest.flatten(data)
-    size, dtypes = len(parts[0]), list(map(_dtype, parts))
+    size = len(parts[0])
 
-    def cut(number: np.ndarray, slot: np.ndarray) -> list[np.ndarray]:
+    def read(slot: int, key: Key) -> tuple:
         rows = np.arange(slot * batch_size, min((slot + 1) * batch_size, size))
-        rows = rows if seed is None else permute(rows, size, (seed, int(number)))
-        return [x[rows].astype(kind.as_numpy_dtype) for x, kind in zip(parts, dtypes, strict=True)]
-
-    def batch(number: tf.Tensor, slot: tf.Tensor) -> tuple:
-        found = tf.numpy_function(cut, [number, slot], dtypes)
-        shapes = [(None, *part.shape[1:]) for part in parts]
-        return tf.nest.pack_sequence_as(data, list(map(tf.ensure_shape, found, shapes)))
+        return _rows(data, rows if key is None else permute(rows, size, key))
 
     checksum = 0
     for part in parts:
@@ -70,11 +64,12 @@ def batches(
         "batch_size": batch_size,
         "shuffle": seed is not None,
     }
-    dataset = in_passes(batch, math.ceil(size / batch_size), pass_number)
-    return metadata.attach(dataset, metadata.Origin(data, size, identity))
+    specs = tf.nest.map_structure(lambda x: tf.TensorSpec([None, *x.shape[1:]], _dtype(x)), data)
+    dataset = as_dataset(Source(math.ceil(size / batch_size), read, specs), seed, pass_number)
+    return metadata.attach(dataset, metadata.DatasetMetadata(data, size, identity))
 
 
-def _rows(data: tuple, rows: slice) -> tuple:
+def _rows(data: tuple, rows: slice | np.ndarray) -> tuple:
     return tf.nest.map_structure(lambda part: part[rows], data)
 
 

@@ -1,7 +1,7 @@
 """The objective of a user's whole model: the loss that Keras's own `fit` would compute for it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import keras
 import tensorflow as tf
@@ -9,9 +9,17 @@ import tensorflow as tf
 from ss_keras.errors import InputError
 from ss_keras.ops import private_api
 from ss_keras.training import id_checks
-from ss_keras.training.step import Batch, Outputs, Totals, traced
+from ss_keras.training.step import Batch, Outputs, Totals, Trainable, traced
 
 _ONE_HOT = ("categoricalcrossentropy", "categoricalfocal", "categoricalhinge", "kldivergence")
+
+
+class Trainer(Trainable, Protocol):
+    """What the objective asks of a `TwoPass`."""
+
+    with_flags: Callable[..., dict]
+    mixed_inputs: Callable[..., dict]
+    outputs_for: Callable[..., tf.Tensor]
 
 
 class PlainObjective:
@@ -24,7 +32,7 @@ class PlainObjective:
 
     score_name: str | None = None
 
-    def __init__(self, trainer: Any, loss: Any) -> None:
+    def __init__(self, trainer: Trainer, loss: Any) -> None:
         losses = keras.tree.flatten(loss)
         found = keras.losses.get(losses[0]) if len(losses) == 1 and _is_loss(losses[0]) else None
         if found is None:

@@ -57,12 +57,12 @@ class Defaults:
     keeps_latest: bool = False  # unless an earlier model was better beyond noise
 
     @classmethod
-    def fitting(cls, settings: Settings, corpus: Corpus, holds_out: bool = False) -> "Defaults":
+    def infer(cls, settings: Settings, corpus: Corpus, holds_out: bool = False) -> "Defaults":
         """For a new run on `corpus`, from which it may have to hold its validation pairs out."""
         sample = corpus.sample(text_kind.SAMPLE_PAIRS)
         targets = [target for _, target in sample]
         preset = presets.PRESETS[settings.preset or "default"]
-        defaults = cls(preset.run, monitor=text_kind.fitting_monitor(targets))
+        defaults = cls(preset.run, monitor=text_kind.infer_monitor(targets))
         if settings.init_from:
             return dataclasses.replace(
                 defaults,

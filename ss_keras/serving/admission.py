@@ -14,7 +14,7 @@ MAX_WAITING = 128
 _NEVER = 1e18
 
 
-class Gate:
+class AdmissionControl:
     """The end of one queue. A request takes a ticket on joining it, and shows that at its turn.
 
     It counts only arrivals, so a request that is cancelled on the way leaves nothing behind.

@@ -1,26 +1,27 @@
 """A model as it answers: in float32, on one device, and traced once."""
 
 import functools
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import keras
 
 from ss_keras.ops import private_api, user_layers
 from ss_keras.ops.distribute import outside_strategy
 
+T = TypeVar("T")
 _MIXED = ("mixed_float16", "mixed_bfloat16")
 
 
 class Inference:
     """It is no Keras object, so nothing in it is saved with the model."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: keras.Model) -> None:
         self._model = model
         self._copy: Any = None
         self._functions: dict[Hashable, Any] = {}
 
-    def model(self) -> Any:
+    def model(self) -> keras.Model:
         """The model itself or, if it is distributed or of mixed precision, a plain float32 copy."""
         if self._is_plain:
             return self._model
@@ -35,7 +36,8 @@ class Inference:
     def _refreshed_copy(self) -> Any:
         if self._copy is None:
             # A subclass with no config of its own may not take the arguments of its parent's.
-            kind: Any = next(x for x in type(self._model).__mro__ if "get_config" in vars(x))
+            marks = {"get_config", "format_version"}
+            kind: Any = next(x for x in type(self._model).__mro__ if marks & vars(x).keys())
             config = keras.tree.map_structure(_widened, self._model.get_config())
             saved = {"class_name": kind.__name__, "config": {**config, "dtype": "float32"}}
             # The config is that of layers which are running already, so its code is trusted.
@@ -61,6 +63,34 @@ class Inference:
         if key not in self._functions:
             self._functions[key] = outside_strategy(make(model).get_concrete_function)
         return self._functions[key]
+
+
+def in_batches(
+    answer: Callable[[list[int]], Iterable[T]],
+    lengths: Sequence[int],
+    rows_that_fit: Callable[[int], int],
+    may_pad: bool = True,
+) -> list[T]:
+    """The result of each row, in order. They are answered in batches of rows of like length.
+
+    Args:
+        answer: From the indices of some rows to the result of each.
+        lengths: That of each row.
+        rows_that_fit: How many rows a batch may have, given the length of its longest.
+        may_pad: If false, the rows of a batch have one length.
+    """
+    order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    found: dict[int, T] = {}
+
+    def run() -> None:
+        while len(found) < len(order):
+            longest = lengths[order[len(found)]]
+            batch = order[len(found) : len(found) + max(1, rows_that_fit(longest))]
+            batch = [index for index in batch if may_pad or lengths[index] == longest]
+            found.update(zip(batch, answer(batch), strict=True))
+
+    outside_strategy(run)
+    return [found[index] for index in range(len(order))]
 
 
 def _widened(value: Any) -> Any:

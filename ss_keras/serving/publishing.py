@@ -1,7 +1,6 @@
 """Places an export as the next version where TF Serving is watching, and finds one there."""
 
 import contextlib
-import inspect
 import os
 import random
 import re
@@ -27,7 +26,7 @@ _USED_NUMBER = re.compile(r"(?:\.partial-[-0-9a-f]+\.)?([0-9]+)(?:\.withdrawn)?"
 
 @os_errors("Cannot publish the export")
 def publish(
-    model: Any,
+    model: saved_model.Exportable,
     base: str | os.PathLike[str],
     *,
     beam_size: int | None = None,
@@ -49,13 +48,17 @@ def publish(
     Args:
         model: One of our models, such as a `Seq2Seq` or a `Forecaster`.
         base: The folder of versions, which is made if need be. Any path that `tf.io.gfile` takes.
-        beam_size: As in `Seq2Seq.export`.
-        length_penalty: As in `Seq2Seq.export`.
-        max_length: As in `Seq2Seq.export`.
-        preprocess: As in `EncoderDecoder.export`.
-        example: As in `EncoderDecoder.export`.
-        max_wait: As in `Seq2Seq.export`.
-        batch_requests: As in `Seq2Seq.export`.
+        beam_size: For a model that writes text: 1 is greedy search. By default the model's own. It
+            is also how many texts `n_best` returns.
+        length_penalty: A text's log-probability is divided by its length to this power.
+        max_length: The most tokens in a source or an output. By default the model's own.
+        preprocess: For a model of features: a function of TensorFlow operations from one row's
+            bytes, a scalar string, to its features. The export then takes `input_bytes`.
+        example: Bytes for that function. They are stored in the export, to warm it up.
+        max_wait: The seconds that a request may queue behind others before it is refused.
+        batch_requests: Runs the requests of different callers as one batch, which answers more
+            of them a second. A caller whose deadline passes then fails the others in its
+            batch, so turn it on only where you set every caller's deadline.
 
     Returns:
         The folder of the new version.
@@ -64,31 +67,23 @@ def publish(
         InputError: An argument cannot be used, or the export fails `verify`.
         OSError: The export could not be written. The older versions are as they were.
     """
-    if not hasattr(model, "make_signatures"):
+    if not isinstance(model, saved_model.Exportable):
         raise InputError(
-            "`model` must be a Seq2Seq, an EncoderDecoder or a Forecaster. Received: "
-            f"{type(model).__name__}. A TwoPass is only for training: export the model that it "
+            "`model` must be one that ss_keras can serve, such as a Seq2Seq. Received: "
+            f"{type(model).__name__}. If it only trains another model, export the model that it "
             "wraps, with that model's own `export`."
         )
-    options: dict[str, Any] = {
+    asked = {
         "beam_size": beam_size,
-        "length_penalty": length_penalty,
+        "length_penalty": None if length_penalty == 1 else length_penalty,
         "max_length": max_length,
+        "preprocess": preprocess,
+        "example": example,
     }
-    options = {k: v for k, v in options.items() if v != {"length_penalty": 1.0}.get(k)}
-    options |= {
-        k: v for k, v in (("preprocess", preprocess), ("example", example)) if v is not None
-    }
-    if unknown := options.keys() - inspect.signature(model.make_signatures).parameters.keys():
-        name = type(model).__name__
-        raise InputError(f"A {name} is exported without `{min(unknown)}`. Leave it out.")
+    options = {name: value for name, value in asked.items() if value is not None}
     # Both refuse before anything is written.
-    model.make_signatures(**options)
+    saved_model.signatures_of(model, options)
     Queues(max_wait, batch_requests)
-    if max_wait != MAX_WAIT:
-        options["max_wait"] = max_wait
-    if batch_requests:
-        options["batch_requests"] = True
     base = as_folder(base)
     if saved_model.is_saved_model(base) or os.path.basename(base.rstrip("/")).isdecimal():
         raise InputError(
@@ -98,7 +93,7 @@ def publish(
     while version is None:
         with export_folders.aside(base) as partial:
             try:
-                model.export(partial, **options)
+                model.export(partial, max_wait=max_wait, batch_requests=batch_requests, **options)
             except InputError as error:
                 raise InputError(f"Nothing was published in {base}. {error}") from error
             if export_folders.is_local(base):

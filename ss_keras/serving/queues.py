@@ -13,7 +13,8 @@ from typing import Any
 import tensorflow as tf
 
 from ss_keras.errors import MAX_WAIT, InputError, check_number
-from ss_keras.serving.admission import MAX_WAITING, Gate
+from ss_keras.serving import requests
+from ss_keras.serving.admission import MAX_WAITING, AdmissionControl
 from ss_keras.serving.row_parts import MAX_ROWS, Outputs, in_parts, row_bytes
 
 # How many run at once, over all the signatures: batches of several requests, batches of one
@@ -21,7 +22,7 @@ from ss_keras.serving.row_parts import MAX_ROWS, Outputs, in_parts, row_bytes
 THREADS = {"merged": 2, "alone": 2, "whole": 8}
 # No request waits for company: those that arrive while the threads are busy make the next batch.
 _WAIT_MICROSECONDS = 0
-# The `Gate` refuses long before this.
+# The `AdmissionControl` refuses long before this.
 _QUEUED_BATCHES = 100_000
 # Of numbers. A reply is copied some times on its way out, and is larger still as JSON.
 _MAX_REPLY_BYTES = 2**27
@@ -48,18 +49,19 @@ class Queues:
         self.max_wait, self.batch_requests = check_number("max_wait", max_wait, 0.1), batch_requests
         self.variables: list[tf.Variable] = []
 
-    def _gate(self, max_waiting: int = MAX_WAITING) -> Gate:
-        gate = Gate(self.max_wait, max_waiting)
-        self.variables += gate.variables
-        return gate
+    def _admission(self, max_waiting: int = MAX_WAITING) -> AdmissionControl:
+        admission = AdmissionControl(self.max_wait, max_waiting)
+        self.variables += admission.variables
+        return admission
 
-    def merged(
+    def queued(
         self,
         name: str,
         signature: Any,
         checked: Callable[..., list[tf.Tensor]] = lambda *columns: list(columns),
         max_rows: int = MAX_ROWS,
         max_bytes: int = 2**31 - 1,
+        axis_names: Sequence[str] = (),
     ) -> Any:
         """A `tf.function` like `signature`, for many threads at once.
 
@@ -68,87 +70,94 @@ class Queues:
         Args:
             name: That of its queue.
             signature: Its inputs and outputs have the rows first.
-            checked: From a request's inputs to those that are queued. It raises if they are wrong.
+            checked: From inputs of the right shapes to those that are queued. It may refuse them.
             max_rows: The most rows that run at once.
             max_bytes: The most bytes of strings that run at once, unless they are one row.
+            axis_names: What a refusal calls the axes of an input after its rows.
         """
         examples = signature.get_concrete_function().structured_outputs
+        specs = signature.input_signature
         if self.batch_requests:
-            enqueue = _merging(name, signature, self._gate(), max_rows, max_bytes)
+            enqueue = _batched(name, signature, self._admission(), max_rows, max_bytes)
         else:
             # It takes as large a burst as a merging queue, whose next batch does not count.
-            gate, specs = self._gate(MAX_WAITING + MAX_ROWS), signature.input_signature
-            enqueue = _unmerged("alone", name, signature.python_function, specs, gate)
+            admission = self._admission(MAX_WAITING + MAX_ROWS)
+            enqueue = _unbatched("alone", name, signature.python_function, specs, admission)
         numbers = (x for x in examples.values() if x.dtype != tf.string)
         reply_bytes = sum(x.shape[1:].num_elements() * x.dtype.size for x in numbers)
         most = _MAX_REPLY_BYTES // max(reply_bytes, 1)
-        too_many = f"The reply would be over 128 MiB. Send at most {most:,} rows."
-        if most > MAX_REQUEST_ROWS:
-            most, too_many = MAX_REQUEST_ROWS, f"Send at most {MAX_REQUEST_ROWS:,} rows."
+        why = "The reply would be over 128 MiB." if most < MAX_REQUEST_ROWS else ""
+        limit = min(most, MAX_REQUEST_ROWS), why
 
         def rows_that_fit(longest_bytes: tf.Tensor) -> tf.Tensor:
             return tf.minimum(max_rows, max_bytes // tf.maximum(longest_bytes, 1))
 
         def answer(*columns: tf.Tensor) -> Outputs:
-            rows = checked(*asserted({too_many: shape_of(columns[0])[0] <= most}, columns))
+            rows = checked(*requests.checked(specs, columns, *limit, axis_names))
             return in_parts(enqueue, rows, examples, rows_that_fit)
 
-        return tf.function(answer, signature.input_signature, autograph=False)
+        return tf.function(answer, specs, autograph=False)
 
     def one_by_one(self, name: str, function: Callable, specs: list[tf.TensorSpec]) -> Callable:
         """Like `function`, for work that cannot be merged. It queues for threads of its own."""
-        return _unmerged("whole", name, function, specs, self._gate())
+        return _unbatched("whole", name, function, specs, self._admission())
 
 
-def _unmerged(
-    pool: str, name: str, function: Callable, specs: Sequence[tf.TensorSpec], gate: Gate
+def _unbatched(
+    pool: str,
+    name: str,
+    function: Callable,
+    specs: Sequence[tf.TensorSpec],
+    admission: AdmissionControl,
 ) -> Callable:
     """Like `function`, but it waits its turn. Its inputs travel as the one row of a full batch."""
 
     def run(ticket: tf.Tensor, *inputs: tf.Tensor) -> Any:
-        outputs = gate.finished(function(*(x[0] for x in gate.admitted(ticket, inputs))))
+        outputs = admission.finished(function(*(x[0] for x in admission.admitted(ticket, inputs))))
         return tf.nest.map_structure(lambda x: x[None], outputs)
 
     as_one_row = [tf.TensorSpec([None, *x.shape], x.dtype) for x in specs]
     batch = tf.function(run, [_TICKETS, *as_one_row], autograph=False).get_concrete_function()
 
     def enqueue(*inputs: tf.Tensor) -> Any:
-        row = [x[None] for x in (gate.ticket(), *inputs)]
+        row = [x[None] for x in (admission.ticket(), *inputs)]
         return tf.nest.map_structure(lambda x: x[0], _queued(pool, name, batch, row, 1))
 
     return enqueue
 
 
-def _merging(
-    name: str, signature: Any, gate: Gate, max_rows: int, max_bytes: int
+def _batched(
+    name: str, signature: Any, admission: AdmissionControl, max_rows: int, max_bytes: int
 ) -> Callable[..., Outputs]:
     """A function that queues one batch's rows at most, and waits for their results.
 
-    A queue counts only rows. So long strings bring empty seats with them, which have no ticket.
+    A queue counts only rows. So long strings bring padding rows with them, which have no ticket.
     """
 
     def run(tickets: tf.Tensor, *columns: tf.Tensor) -> Outputs:
         is_row = tickets[:, 0] > 0
         places = tf.where(is_row)[:, 0]
-        rows = gate.admitted(tf.gather(tickets, places), [tf.gather(x, places) for x in columns])
+        rows = admission.admitted(
+            tf.gather(tickets, places), [tf.gather(x, places) for x in columns]
+        )
         owners = tf.cumsum(tf.cast(is_row, tf.int32)) - 1
         # A server takes longer to load for each function that holds the search.
-        outputs = gate.finished(signature.python_function(*rows))
+        outputs = admission.finished(signature.python_function(*rows))
         return {key: tf.gather(x, owners) for key, x in outputs.items()}
 
-    seat_bytes = max_bytes // max_rows
+    bytes_a_row = max_bytes // max_rows
     specs = [_TICKETS, *signature.input_signature]
     batch = tf.function(run, specs, autograph=False).get_concrete_function()
 
     def enqueue(*columns: tf.Tensor) -> Outputs:
         lengths = row_bytes(columns)
         count = tf.size(lengths)
-        seats = tf.clip_by_value(-(-tf.reduce_sum(lengths) // seat_bytes), count, max_rows)
-        seated = [
-            tf.pad(x, [[0, seats - count]] + [[0, 0]] * (x.shape.rank - 1))
-            for x in (tf.tile(gate.ticket()[None], [count, 1]), *columns)
+        size = tf.clip_by_value(-(-tf.reduce_sum(lengths) // bytes_a_row), count, max_rows)
+        padded = [
+            tf.pad(x, [[0, size - count]] + [[0, 0]] * (x.shape.rank - 1))
+            for x in (tf.tile(admission.ticket()[None], [count, 1]), *columns)
         ]
-        return {k: x[:count] for k, x in _queued("merged", name, batch, seated, max_rows).items()}
+        return {k: x[:count] for k, x in _queued("merged", name, batch, padded, max_rows).items()}
 
     return enqueue
 
@@ -170,18 +179,3 @@ def _queued(pool: str, name: str, batch: Any, inputs: list[tf.Tensor], max_rows:
     for output, made in zip(outputs, batch.outputs, strict=True):
         output.set_shape([None, *made.shape[1:]])
     return tf.nest.pack_sequence_as(batch.structured_outputs, outputs)
-
-
-def asserted(rules: dict[str, Any], tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """`tensors`, once each rule holds. Otherwise the graph raises that rule's message."""
-    checks = [
-        tf.raw_ops.Assert(condition=tf.reduce_all(holds), data=[message])
-        for message, holds in rules.items()
-    ]
-    with tf.control_dependencies(checks):
-        return [tf.identity(x) for x in tensors]
-
-
-def shape_of(x: tf.Tensor) -> tf.Tensor:
-    """What was fed, and then -1s. A server feeds any shape, and `tf.shape` trusts the signature."""
-    return tf.concat([tf.raw_ops.Shape(input=x), [-1] * (x.shape.rank + 1)], 0)

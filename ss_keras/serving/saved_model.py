@@ -1,10 +1,11 @@
 """Writes a SavedModel for TF Serving, and reads one back."""
 
 import importlib.metadata
+import inspect
 import json
 import os
-from collections.abc import Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol, runtime_checkable
 
 import keras
 import sentencepiece
@@ -14,7 +15,8 @@ from ss_keras.errors import InputError
 from ss_keras.ops import distribute, tensors
 from ss_keras.ops.strings import text_ops
 from ss_keras.serving import export_folders, export_format, verification
-from ss_keras.serving.export_format import GRAPH, MANIFEST, WARM_UP, read_manifest, reason
+from ss_keras.serving.export_format import GRAPH, MANIFEST, WARM_UP, reason
+from ss_keras.serving.manifest import read_manifest
 from ss_keras.serving.queues import Queues
 
 
@@ -36,13 +38,29 @@ class Signatures(Protocol):
         """Plain values that describe the model."""
 
 
+@runtime_checkable
+class Exportable(Protocol):
+    """What `publish` asks of a model."""
+
+    export: Callable[..., None]
+    make_signatures: Callable[..., Signatures]
+
+
+def signatures_of(model: Exportable, options: dict[str, Any]) -> Signatures:
+    """Refuses an option that the model is not exported with."""
+    if unknown := options.keys() - inspect.signature(model.make_signatures).parameters.keys():
+        name = type(model).__name__
+        raise InputError(f"A {name} is exported without `{min(unknown)}`. Leave it out.")
+    return model.make_signatures(**options)
+
+
 def write(
     signatures: Signatures,
     filepath: Any,
     format: str,
     verbose: bool | None,
     max_wait: float,
-    batch_requests: bool = False,
+    batch_requests: bool,
 ) -> None:
     """Writes an export aside, verifies it, and only then puts it in place of any at `filepath`."""
     if format != "tf_saved_model":

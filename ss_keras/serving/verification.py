@@ -11,14 +11,8 @@ from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf import saved_model_pb2
 
 from ss_keras.ops.strings import text_ops
-from ss_keras.serving.export_format import (
-    GRAPH,
-    WARM_UP,
-    WEIGHTS,
-    kind_of,
-    read_manifest,
-    reason,
-)
+from ss_keras.serving.export_format import GRAPH, WARM_UP, WEIGHTS, reason
+from ss_keras.serving.manifest import Arrays, parse, read_manifest
 
 gfile = tf.io.gfile
 
@@ -28,25 +22,7 @@ _BANNED_OPS = {
     "a Python function": re.compile(r"(Eager)?PyFunc.*"),
     "a cuDNN op": re.compile(r"Cudnn.*"),
 }
-_BEST = {"translation": tf.string, "score": tf.float32, "truncated": tf.bool}
-_OUTPUTS = {
-    "serving_default": _BEST,
-    "greedy": _BEST,
-    "n_best": {"translations": tf.string, "scores": tf.float32, "truncated": tf.bool},
-    "score": {"log_probability": tf.float32, "score": tf.float32, "truncated": tf.bool},
-    "align": {
-        **_BEST,
-        "source_tokens": tf.string,
-        "source_length": tf.int32,
-        "target_tokens": tf.string,
-        "target_length": tf.int32,
-        "attention": tf.float32,
-    },
-}
-_AWKWARD_BATCHES: tuple[list[bytes], ...] = ([], [b"", b"\xff\x00", "\N{DOG}</s>".encode()])
-
-
-Arrays = dict[str, np.ndarray]
+_ODD_TEXTS = [b"", b"\xff\x00", "\N{DOG}</s>".encode()]
 
 
 class Fault(Exception):
@@ -55,24 +31,22 @@ class Fault(Exception):
 
 def check(path: str) -> None:
     """Reads the graph and the weights, replays the warm-up requests, and calls every signature."""
-    manifest, meta_graph = read_manifest(path), _read_graph(path)
-    names = manifest["signatures"]
+    manifest, meta_graph = parse(read_manifest(path)), _read_graph(path)
     _check_graph(meta_graph.graph_def)
     check_weights(path)
     requests = _warm_up_requests(path)
-    if missing := [name for name in names if name not in meta_graph.signature_def]:
+    if missing := [name for name in manifest.signatures if name not in meta_graph.signature_def]:
         raise Fault(f"it has no signature {missing[0]}.")
     with _serving(path, meta_graph) as call:
         for name, inputs in requests:
             with _blaming(f"the warm-up request for {name} fails"):
-                call(name, inputs)
-        if kind_of(manifest) == "forecast":
-            _check_forecasts(call, requests[0][1], manifest)
-        elif kind_of(manifest) == "features":
-            for name, inputs in requests:
-                _check_features(call, name, inputs)
-        else:
-            _check_texts(call, names)
+                alone = call(name, inputs)
+            with _blaming(f"the signature {name} fails"):
+                together = _checked_reply(call, name, tf.nest.map_structure(_with_odd_rows, inputs))
+                manifest.check_replies(name, alone, together)
+                _checked_reply(call, name, {key: x[:0] for key, x in inputs.items()})
+    if cold := set(manifest.signatures) - {name for name, _ in requests}:
+        raise Fault(f"it has no warm-up request for {min(cold)}.")
 
 
 @contextlib.contextmanager
@@ -160,51 +134,24 @@ def _serving(path: str, meta_graph: Any) -> Iterator[Callable[[str, Arrays], Arr
         yield call
 
 
-def _check_forecasts(call: Callable[[str, Arrays], Arrays], usual: Arrays, manifest: dict) -> None:
-    """Rows of NaN, of infinity and of huge constants must leave the usual one beside them alone."""
-    shape = (manifest["model"]["horizon"], len(manifest["columns"]["targets"]))
-    with _blaming("the signature serving_default fails"):
-        found = []
-        for values in ([], [0.0] * 4, [0.0, np.nan, np.inf, -1e308]):
-            rows = {name: x[:1] + np.reshape(values, (-1, 1, 1)) for name, x in usual.items()}
-            found.append(call("serving_default", rows)["forecast"])
-            _check_output("forecast", found[-1], tf.float64, len(values))
-            if found[-1].shape[1:] != shape:
-                raise ValueError(f"its forecasts are not {shape}, as its manifest says.")
-        if not np.allclose(found[1][0], found[2][0], atol=0):
-            raise ValueError("a forecast depends on the other rows of its request.")
+def _with_odd_rows(usual: np.ndarray) -> np.ndarray:
+    """The warm-up row, and then three that no model can read."""
+    if usual.dtype.kind == "f":
+        values: list[Any] = [np.nan, np.inf, np.finfo(usual.dtype).min]
+    else:
+        values = _ODD_TEXTS if usual.dtype == object else [0, -1, np.iinfo(usual.dtype).min]
+    odd = np.array(values, usual.dtype).reshape(3, *[1] * (usual.ndim - 1))
+    return np.concatenate([usual[:1], np.broadcast_to(odd, (3, *usual.shape[1:]))])
 
 
-def _check_features(call: Callable[[str, Arrays], Arrays], name: str, usual: Arrays) -> None:
-    """No rows, and a row that cannot be read, must leave the usual one alone."""
-    spoiled = {"O": b"\xff", "f": np.nan, "i": -(2**31)}
-    beside = {
-        key: np.concatenate([x, np.full_like(x, spoiled[x.dtype.kind])]) for key, x in usual.items()
-    }
-    with _blaming(f"the signature {name} fails"):
-        found = [call(name, x) for x in (usual, beside, {k: x[:0] for k, x in usual.items()})]
-        for outputs, rows in zip(found, (1, 2, 0), strict=True):
-            for key, output in outputs.items():
-                _check_output(key, output, tf.as_dtype(output.dtype), rows)
-        if not (found[0]["valid"][0] and found[1]["valid"][0]):
-            raise ValueError("the encoder gives no usable states for the example row.")
-
-
-def _check_texts(call: Callable[[str, Arrays], Arrays], names: list[str]) -> None:
-    for name in filter(_OUTPUTS.get, names):
-        keys = ("text", "translation") if name == "score" else ("text",)
-        for rows in _AWKWARD_BATCHES:
-            with _blaming(f"the signature {name} fails"):
-                outputs = call(name, dict.fromkeys(keys, np.array(rows, object)))
-                for key, dtype in _OUTPUTS[name].items():
-                    _check_output(key, outputs.get(key), dtype, len(rows))
-
-
-def _check_output(name: str, output: np.ndarray | None, dtype: tf.DType, rows: int) -> None:
-    if output is None or output.dtype != dtype.as_numpy_dtype or output.shape[:1] != (rows,):
-        raise ValueError(f"it has no {dtype.name} output {name} with a row for each input.")
-    if dtype.is_floating and not np.isfinite(output).all():
-        raise ValueError(f"its output {name} is not finite.")
-    if dtype == tf.string:
-        for text in output.flat:
+def _checked_reply(call: Callable[[str, Arrays], Arrays], name: str, inputs: Arrays) -> Arrays:
+    """Each output has a row for each input, of finite numbers or of valid UTF-8."""
+    outputs, rows = call(name, inputs), len(next(iter(inputs.values())))
+    for key, output in outputs.items():
+        if output.shape[:1] != (rows,):
+            raise ValueError(f"it has no output {key} with a row for each input.")
+        if output.dtype.kind == "f" and not np.isfinite(output).all():
+            raise ValueError(f"its output {key} is not finite.")
+        for text in output.flat if output.dtype == object else ():
             text.decode()
+    return outputs

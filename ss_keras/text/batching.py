@@ -6,7 +6,7 @@ import math
 import os
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import IO
 
 import numpy as np
@@ -14,9 +14,16 @@ import tensorflow as tf
 
 from ss_keras.text.spaces import as_plain
 from ss_keras.tokens.corpus import Corpus
-from ss_keras.tokens.targets import report_skipped, shifted
-from ss_keras.tokens.tokenizer import END_ID, PADDING_ID, Tokenizer
-from ss_keras.training.batches import BATCHES_PER_BUCKET, in_passes, least_padding, pick
+from ss_keras.tokens.special_tokens import END_ID
+from ss_keras.tokens.targets import IDS, batch_specs, report_skipped, shifted, training_batch
+from ss_keras.tokens.tokenizer import Tokenizer
+from ss_keras.training.batches import (
+    BATCHES_PER_BUCKET,
+    Key,
+    Source,
+    least_padding,
+    pick,
+)
 
 MAX_BUCKETS = 6
 # A shape also repays its compile if it saves a pass this many positions of padding.
@@ -57,7 +64,7 @@ class Batches:
         corpus: The pairs.
         tokenizers: The source's and the target's.
         max_length: Pairs with more tokens on a side, the end token included, are skipped.
-        usual_tokens: The default of `batch_tokens`, on all but a small corpus.
+        default_tokens: The default of `batch_tokens`, on all but a small corpus.
         batch_tokens: About how many target tokens a batch holds.
         batch_size: A fixed number of rows, in place of `batch_tokens`.
         row_multiple: The replicas. Batches are padded to a multiple of this, to split evenly.
@@ -69,7 +76,7 @@ class Batches:
         corpus: Corpus,
         tokenizers: tuple[Tokenizer, Tokenizer],
         max_length: int,
-        usual_tokens: int,
+        default_tokens: int,
         batch_tokens: int | None = None,
         batch_size: int | None = None,
         row_multiple: int = 1,
@@ -82,11 +89,11 @@ class Batches:
             num_pairs, lengths = int(histogram.sum()), np.arange(len(histogram))
             report_skipped(len(corpus), num_pairs, max_length)
             num_tokens = int(histogram.sum(0) @ lengths)
-            most = max(usual_tokens, num_tokens // _LEAST_SHARED_BATCHES)
-            usual_tokens = min(most, usual_tokens * row_multiple)
-            source_tokens = _SOURCE_FACTOR * (batch_tokens or usual_tokens)
+            most = max(default_tokens, num_tokens // _LEAST_SHARED_BATCHES)
+            default_tokens = min(most, default_tokens * row_multiple)
+            source_tokens = _SOURCE_FACTOR * (batch_tokens or default_tokens)
             # A small corpus gets smaller batches, so that an epoch still has some updates.
-            batch_tokens = batch_tokens or min(usual_tokens, max(64, num_tokens // 25))
+            batch_tokens = batch_tokens or min(default_tokens, max(64, num_tokens // 25))
             num_batches = num_pairs // batch_size if batch_size else num_tokens // batch_tokens
             bucket_of = _worthwhile_buckets(histogram, max(1, num_batches // BATCHES_PER_BUCKET))
             self._buckets = [
@@ -126,24 +133,14 @@ class Batches:
     def __len__(self) -> int:
         return sum(bucket.num_batches for bucket in self._buckets)
 
-    def read(self, slot: int, key: tuple[int, ...] | None) -> tuple[np.ndarray, np.ndarray]:
-        """The (source, target) ids of one batch of the pass that `key` orders, or unshuffled."""
+    def read(self, slot: int, key: Key) -> tuple:
+        """One batch of the pass that `key` orders."""
         index, pairs = pick([(x.num_pairs, x.num_batches) for x in self._buckets], slot, key)
-        return self._buckets[index].read(pairs)
+        source, target = self._buckets[index].read(pairs)
+        return training_batch({"source": source}, target)
 
-    def dataset(self, seed: int | None, pass_number: Callable[[], int]) -> tf.data.Dataset:
-        """Batches `(x, y, weights)` for `fit`, shuffled by `seed` and the number of each pass."""
-
-        def read(number: np.ndarray, slot: np.ndarray) -> tuple[np.ndarray, ...]:
-            source, target = self.read(int(slot), None if seed is None else (seed, int(number)))
-            return source, shifted(target), target, (target != PADDING_ID).astype(np.float32)
-
-        def batch(number: tf.Tensor, slot: tf.Tensor) -> tuple:
-            arrays = tf.numpy_function(read, [number, slot], [tf.int32] * 3 + [tf.float32])
-            source, fed, *rest = (tf.ensure_shape(x, [None, None]) for x in arrays)
-            return {"source": source, "decoder_input": fed}, *rest
-
-        return in_passes(batch, len(self), pass_number)
+    def source(self) -> Source:
+        return Source(len(self), self.read, batch_specs({"source": IDS}))
 
 
 def in_order(

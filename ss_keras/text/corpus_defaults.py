@@ -12,7 +12,7 @@ from ss_keras.text.presets import Preset
 from ss_keras.text.signatures import LENGTH_MARGIN
 from ss_keras.tokens import text_kind
 from ss_keras.tokens.corpus import Corpus
-from ss_keras.tokens.learn_vocabulary import make_tokenizer
+from ss_keras.tokens.learn_vocabulary import make_vocabulary
 from ss_keras.tokens.tokenizer import Tokenizer
 
 # Of two kinds of vocabulary, the later one serves both sides.
@@ -40,13 +40,14 @@ def tokenizers(
             )
     (source, target), rest = kinds, (len(corpus), size, placeholders)
     if not is_shared:
-        return make_tokenizer(source, sources, *rest), make_tokenizer(target, targets, *rest)
+        models = make_vocabulary(source, sources, *rest), make_vocabulary(target, targets, *rest)
+        return Tokenizer(models[0]), Tokenizer(models[1])
     if source != target:
         raise InputError(
             "A shared vocabulary needs the same `source_vocabulary` and `target_vocabulary`. "
             f"Received: {source!r} and {target!r}"
         )
-    shared = make_tokenizer(source, sources + targets, *rest)
+    shared = Tokenizer(make_vocabulary(source, sources + targets, *rest))
     return shared, shared
 
 
@@ -57,7 +58,7 @@ def vocabulary_kinds(
     source, target = preset.source_vocabulary, preset.target_vocabulary
     if preset.follows_data and not size:
         sample = corpus.sample(text_kind.SAMPLE_PAIRS)
-        source, target = text_kind.fitting_vocabularies(sample, len(corpus))
+        source, target = text_kind.infer_vocabularies(sample, len(corpus))
         if is_shared:
             source = target = given[0] or given[1] or max(source, target, key=_SHARED_KINDS.index)
     return source if given[0] is None else given[0], target if given[1] is None else given[1]

@@ -8,7 +8,7 @@ import keras
 
 from ss_keras.errors import InputError, check_version
 from ss_keras.ops import tensors
-from ss_keras.text.seq2seq import FORMAT_VERSION, Seq2Seq
+from ss_keras.text.seq2seq import Seq2Seq
 from ss_keras.training.keras_file import opening
 
 
@@ -27,7 +27,7 @@ def load_model(path: Path, **changes: Any) -> Seq2Seq:
         if path.suffix != ".keras":
             raise InputError(f"Rename {path}: Keras opens a model only if its name ends in .keras.")
         config = saved["config"]
-        check_version(str(path), config.get("format_version"), FORMAT_VERSION)
+        check_version(str(path), config.get("format_version"), Seq2Seq.format_version)
         if any(isinstance(value, dict | list) for value in config.values()):
             raise ValueError("its settings are not plain values")
         model = Seq2Seq.from_config({**config, **changes})

@@ -19,7 +19,7 @@ _PRESETS_1 = {
 }
 
 
-def model_config(config: dict[str, Any]) -> dict[str, Any]:
-    if config["format_version"] > 1:
+def model_config(config: dict[str, Any], version: int) -> dict[str, Any]:
+    if version > 1:
         return config
     return dict(zip(_FIELDS, _PRESETS_1[config["preset"]], strict=True)) | config

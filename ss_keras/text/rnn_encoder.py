@@ -11,7 +11,7 @@ from ss_keras.ops import randomness, tensors
 from ss_keras.ops.scan import scan
 from ss_keras.ops.weights import lookup, project, rms_normalize
 from ss_keras.tokens.interfaces import Encoded
-from ss_keras.tokens.tokenizer import PADDING_ID
+from ss_keras.tokens.special_tokens import PADDING_ID
 
 
 class RNNEncoder(keras.layers.Layer):

@@ -142,7 +142,7 @@ class Splitter:
     target: Language  # for the translations that it is given to score
 
     @classmethod
-    def fitting(cls, sample: Sequence[tuple[str, str]]) -> Self | None:
+    def infer(cls, sample: Sequence[tuple[str, str]]) -> Self | None:
         """None for pairs of words or phrases, and where sources often hold several sentences."""
         sources, targets = zip(*sample[:: 1 + len(sample) // _LEARNED_ROWS], strict=True)
         few = slice(None, None, 1 + len(sources) // text_kind.SAMPLE_PAIRS)

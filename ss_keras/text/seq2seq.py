@@ -1,7 +1,6 @@
 """`Seq2Seq`: the model from text to text, which builds its parts and holds its vocabularies."""
 
 import base64
-import dataclasses
 import os
 import zlib
 from collections.abc import Iterable, Sequence
@@ -11,9 +10,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ss_keras.errors import MAX_SEED, MAX_WAIT, InputError, check_number, check_version, log, plain
-from ss_keras.ops import tensors
-from ss_keras.serving import saved_model
+from ss_keras import schedules
+from ss_keras.errors import MAX_SEED, InputError, check_number, log, plain
 from ss_keras.text import batching, corpus_defaults, migrations, presets, spaces, translating
 from ss_keras.text.architecture import Architecture
 from ss_keras.text.parts import text_parts
@@ -26,10 +24,16 @@ from ss_keras.tokens.decoding import Decoding
 from ss_keras.tokens.learn_vocabulary import SAMPLE_SIZE
 from ss_keras.tokens.sequence_model import SequenceModel
 from ss_keras.tokens.tokenizer import Tokenizer
-from ss_keras.training import freezing, metadata
+from ss_keras.training import id_checks, metadata
+from ss_keras.training.default_schedule import Default
+from ss_keras.training.run import Run
+from ss_keras.training.served_model import layer_arguments
 
-FORMAT_VERSION = 2
-_LAYER_ARGUMENTS = ("name", "dtype", "trainable")
+LITTLE_TEXT = Default(
+    f"a new model on up to {presets.LITTLE_TEXT_PAIRS} pairs",
+    schedules.Constant(presets.LITTLE_TEXT_SCHEDULE["floor"]),
+    "is 0.25 throughout",
+)
 
 
 @keras.saving.register_keras_serializable("ss_keras")
@@ -54,6 +58,7 @@ class Seq2Seq(SequenceModel):
             a line of several. Set it to None to have each line read whole.
     """
 
+    format_version = 2
     splitter: Splitter | None = None
     _adapted_to: Any = None
 
@@ -66,8 +71,7 @@ class Seq2Seq(SequenceModel):
         seed: int = 0,
         **options: Any,
     ) -> None:
-        options["name"] = options.get("name") or "seq2seq"
-        layer = {name: options.pop(name) for name in _LAYER_ARGUMENTS if name in options}
+        layer = layer_arguments(options, name="seq2seq")
         a = Architecture.create(preset, **options)
         seed = check_number("seed", seed, 0, MAX_SEED, whole=True)
         sizes = (source_tokenizer.vocabulary_size, target_tokenizer.vocabulary_size)
@@ -75,7 +79,8 @@ class Seq2Seq(SequenceModel):
             parts = text_parts(a, *sizes, seed, layer.get("dtype"))
         super().__init__(*parts, seed=seed, label_smoothing=a.label_smoothing, **layer)
         self.source_tokenizer, self.target_tokenizer = source_tokenizer, target_tokenizer
-        self.architecture, self.is_narrow = a, a.is_narrow
+        self.architecture = self.options = a
+        self.is_narrow = a.is_narrow
 
     @classmethod
     def from_corpus(
@@ -107,7 +112,8 @@ class Seq2Seq(SequenceModel):
         """
         check_corpus(corpus)
         # Refuses a wrong option before the slow part.
-        network = {k: options[k] for k in options.keys() - {"seed", *_LAYER_ARGUMENTS}}
+        network = {name: value for name, value in options.items() if name != "seed"}
+        layer_arguments(network)
         preset = presets.preset_named(Architecture.create(**network).preset)
         sample = corpus.sample(SAMPLE_SIZE)
         kinds = source_vocabulary, target_vocabulary
@@ -118,7 +124,7 @@ class Seq2Seq(SequenceModel):
         if "max_length_ratio" not in {**preset.network, **options}:
             options["max_length_ratio"] = corpus_defaults.length_ratio(sample, tokenizers)
         model = cls(*tokenizers, **options)
-        model.splitter = Splitter.fitting(sample)
+        model.splitter = Splitter.infer(sample)
         return model
 
     @property
@@ -160,10 +166,21 @@ class Seq2Seq(SequenceModel):
             corpus, self._tokenizers, a.max_length, *sizes, replicas, a.rare_spaces
         )
         asked = {"batch_tokens": tokens, "batch_size": rows, "shuffle": plain(shuffle)}
-        made = metadata.Origin(corpus, len(corpus), {"the training data": corpus.summary, **asked})
-        return metadata.attach(
-            batches.dataset(self.seed if shuffle else None, self.pass_number), made
-        )
+        return self.as_dataset(batches.source(), corpus, **asked)
+
+    def default_schedule(self, run: Run) -> Default | None:
+        if not (run.metadata and run.metadata.size <= presets.LITTLE_TEXT_PAIRS):
+            return None
+        if run.stored_identity:  # A resumed run keeps the schedule that it began with.
+            return (
+                LITTLE_TEXT
+                if run.stored_identity["schedule"] == repr(LITTLE_TEXT.schedule)
+                else None
+            )
+        # A few pairs that fine-tune a trained model are not all that it knows. One that a first
+        # `fit` has left on this schedule goes on with it.
+        left_at = float(self.sampling_flags.teacher_forcing_probability)
+        return LITTLE_TEXT if not self.is_trained or left_at == LITTLE_TEXT.schedule(0) else None
 
     def adapt_to(self, data: Any) -> None:
         """A model that is fine-tuned on paragraphs is then given them whole."""
@@ -174,7 +191,7 @@ class Seq2Seq(SequenceModel):
                 log.warning("Most sources hold several sentences, so lines are no longer split.")
                 self.splitter = None
 
-    def usual_recipe(self) -> dict[str, Any]:
+    def default_recipe(self) -> dict[str, Any]:
         return self.architecture.optimizer_arguments(is_sentence_level=False)
 
     def identity(self) -> dict[str, Any]:
@@ -266,8 +283,8 @@ class Seq2Seq(SequenceModel):
         is_odd = name != "serving_default" or any(
             row["truncated"] or not row["translation"] for row in found
         )
-        if is_odd and not tensors.all_finite(self.weights):
-            raise InputError("Some of the model's weights are NaN or infinite. Train it again.")
+        if is_odd:
+            self.check_weights()
         return found
 
     def make_signatures(
@@ -288,6 +305,15 @@ class Seq2Seq(SequenceModel):
             lambda _: self.make_signatures(beam_size, length_penalty).functions[name],
         )
 
+    def check_source(self, x: dict[str, tf.Tensor]) -> list[tf.Tensor]:
+        return [id_checks.in_range(x["source"], self.encoder.vocabulary_size, "in source")]
+
+    def check_batches(self, data: Any) -> None:
+        if isinstance(data, Corpus):
+            raise InputError(
+                "`fit` and `evaluate` take batches: pass `model.make_dataset(corpus)`."
+            )
+
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         """Translates strings, or gives the teacher-forced logits of pairs.
 
@@ -301,7 +327,7 @@ class Seq2Seq(SequenceModel):
         """
         if _holds_text(x):
             return np.array(self.translate(x), dtype=object)
-        made = metadata.origin_of(x)
+        made = metadata.metadata_of(x)
         if made and made.is_whole:
             x, cut = self._in_order(made.data)
             if len(cut):
@@ -326,70 +352,28 @@ class Seq2Seq(SequenceModel):
     def check_pairs(self, pairs: Any) -> None:
         check_corpus(pairs)
 
-    def write_for(self, sources: Any, beam_size: int | None) -> list[str]:
+    def generate_texts(self, sources: Any, beam_size: int | None) -> list[str]:
         """`translate`, with no warning."""
         found = translating.results(self.signature("serving_default", beam_size), sources)
         return [row["translation"] for row in found]
 
-    def export(
-        self,
-        filepath: str | os.PathLike[str],
-        format: str = "tf_saved_model",
-        verbose: bool | None = None,
-        *,
-        beam_size: int | None = None,
-        length_penalty: float = 1.0,
-        max_length: int | None = None,
-        max_wait: float = MAX_WAIT,
-        batch_requests: bool = False,
-    ) -> None:
-        """Writes a SavedModel that takes strings and returns strings.
-
-        It is written aside and verified, and only then replaces an export at `filepath`. To put
-        one where a server is watching, use `ss_keras.publish`.
-
-        Args:
-            filepath: The folder to write.
-            format: Only `"tf_saved_model"`: the others cannot hold the tokenizers.
-            verbose: Prints where it was written.
-            beam_size: As in `translate`. It is also how many translations `n_best` returns.
-            length_penalty: As in `translate`.
-            max_length: The most tokens in a source or a translation. By default the model's own.
-            max_wait: The seconds that a request may queue behind others before it is refused.
-            batch_requests: Runs the requests of different callers as one batch, which answers more
-                of them a second. A caller whose deadline passes then fails the others in its
-                batch, so turn it on only where you set every caller's deadline.
-        """
-        signatures = self.make_signatures(beam_size, length_penalty, max_length)
-        saved_model.write(signatures, filepath, format, verbose, max_wait, batch_requests)
-
     def get_config(self) -> dict[str, Any]:
         source, target = (base64.b64encode(t.model).decode() for t in self._tokenizers)
         return {
-            "format_version": FORMAT_VERSION,
-            "name": self.name,
-            "trainable": self.trainable,
-            "frozen": freezing.frozen_parts(self),
-            "dtype": self.dtype_policy.name,
-            "seed": self.seed,
-            **dataclasses.asdict(self.architecture),
+            **super().get_config(),
             "source_tokenizer": source,
             "target_tokenizer": target,
             "splitter": self.splitter and self.splitter.to_json(),
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
-        check_version("The model", config.get("format_version"), FORMAT_VERSION)
-        config = dict(migrations.model_config(config))
-        del config["format_version"]
-        frozen, splitter = config.pop("frozen", None), config.pop("splitter", None)
+    def from_parts(cls, config: dict[str, Any], version: int) -> Self:
+        config = migrations.model_config(config, version)
+        splitter = config.pop("splitter", None)
         models = [config.pop(f"{side}_tokenizer") for side in ("source", "target")]
         tokenizers = {model: Tokenizer(base64.b64decode(model)) for model in set(models)}
         model = cls(tokenizers[models[0]], tokenizers[models[1]], **config)
         model.splitter = splitter and Splitter.from_json(splitter)
-        if frozen is not None:
-            freezing.freeze_only(model, frozen)
         return model
 
 

@@ -10,14 +10,16 @@ import tensorflow as tf
 from ss_keras import search
 from ss_keras.ops import private_api
 from ss_keras.ops.strings import nfc, valid_utf8
-from ss_keras.serving.queues import Queues, asserted, shape_of
+from ss_keras.serving.queues import Queues
+from ss_keras.serving.requests import asserted
 from ss_keras.serving.row_parts import Outputs, in_parts, row_bytes
 from ss_keras.text import spaces
 from ss_keras.text.by_sentence import BySentence
 from ss_keras.text.sentences import Splitter
-from ss_keras.tokens.decoding import PART_FLOATS, Decoding, Source, Writer
+from ss_keras.tokens.decoding import PART_FLOATS, Decoding, Source, TextGenerator
 from ss_keras.tokens.interfaces import TokenModel
-from ss_keras.tokens.tokenizer import END_ID, PADDING_ID, Tokenizer
+from ss_keras.tokens.special_tokens import END_ID, PADDING_ID
+from ss_keras.tokens.tokenizer import Tokenizer
 
 # A text model's export has not changed since, so the releases of that time still read it.
 FORMAT_VERSION = 1
@@ -68,7 +70,9 @@ class TextSignatures:
         self._model, self._options, self.decoding = model, options, decoding
         self.weights = [w for part in (model.encoder, model.decoder) for w in part.weights]
         self._source_tokenizer, self._target_tokenizer = tokenizers
-        self._writer = Writer(model.decoder, tokenizers[1], decoding, tokenizers[1].unspoken_ids)
+        self._generator = TextGenerator(
+            model.decoder, tokenizers[1], decoding, tokenizers[1].suppressed_ids
+        )
         self._splitter, beams = splitter, decoding.beam_size
         functions = {
             "serving_default": self._bounded(self._translate, [_TEXT], beams),
@@ -86,7 +90,7 @@ class TextSignatures:
 
     def served(self, queues: Queues) -> dict[str, Any]:
         return {
-            name: queues.merged(name, function, _checked, max_bytes=_BATCH_BYTES)
+            name: queues.queued(name, function, _checked, max_bytes=_BATCH_BYTES)
             for name, function in self.functions.items()
         }
 
@@ -144,14 +148,14 @@ class TextSignatures:
 
     def _translate(self, text: tf.Tensor, beam_size: int | None = None) -> Outputs:
         source, size = self._read_source(text), beam_size or self.decoding.beam_size
-        return self._write(self._writer.best(self._encode(source), size), source)
+        return self._write(self._generator.best(self._encode(source), size), source)
 
     def _greedy(self, text: tf.Tensor) -> Outputs:
         return self._translate(text, 1)
 
     def _n_best(self, text: tf.Tensor) -> Outputs:
         source = self._read_source(text)
-        texts, scores, met_limit = self._writer.n_best(self._encode(source))
+        texts, scores, met_limit = self._generator.n_best(self._encode(source))
         return {
             "translations": texts,
             "scores": scores,
@@ -161,7 +165,7 @@ class TextSignatures:
     def _score(self, text: tf.Tensor, translation: tf.Tensor) -> Outputs:
         source = self._read_source(text)
         target = self._read(translation, self._target_tokenizer)
-        log_probabilities, _ = self._writer.force(self._encode(source).encoded, target.ids)
+        log_probabilities, _ = self._generator.force(self._encode(source).encoded, target.ids)
         is_token = tf.not_equal(target.ids, PADDING_ID)
         # Summed in float64, since float32 rounding would depend on the batch's padding.
         terms = tf.cast(tf.where(is_token, log_probabilities, 0.0), tf.float64)
@@ -177,8 +181,8 @@ class TextSignatures:
     def _align(self, text: tf.Tensor) -> Outputs:
         source, size = self._read_source(text), self.decoding.max_length
         encoded = self._encode(source)
-        found = self._writer.best(encoded, self.decoding.beam_size)
-        ids, weights = self._writer.attention(encoded, found)
+        found = self._generator.best(encoded, self.decoding.beam_size)
+        ids, weights = self._generator.attention(encoded, found)
 
         def widen(x: tf.Tensor) -> tf.Tensor:
             """Pads to the limit, since a width that followed the batch would tell of other rows."""
@@ -222,7 +226,7 @@ class TextSignatures:
 
     def _write(self, found: search.SearchResult, source: _Text) -> Outputs:
         return {
-            "translation": self._writer.spell(found.tokens),
+            "translation": self._generator.detokenize(found.tokens),
             "score": found.scores,
             "truncated": found.truncated | source.cut,
         }
@@ -230,13 +234,7 @@ class TextSignatures:
 
 def _checked(*columns: tf.Tensor) -> list[tf.Tensor]:
     """A request's inputs, cut to one byte more than is read, so that the cut is still seen."""
-    sizes, inner_sizes = zip(*(tf.unstack(shape_of(x)[:2], 2) for x in columns), strict=True)
-    is_flat = tf.not_equal(sizes, -1) & tf.equal(inner_sizes, -1)
-    rules = {
-        'Each input must be a flat list of strings, such as ["a", "b"].': is_flat,
-        "`text` and `translation` must have the same number of rows.": tf.equal(sizes, sizes[0]),
-    }
-    rows = [tf.strings.substr(x, 0, MAX_INPUT_BYTES + 1) for x in asserted(rules, columns)]
+    rows = [tf.strings.substr(x, 0, MAX_INPUT_BYTES + 1) for x in columns]
     total = tf.reduce_sum(tf.minimum(row_bytes(rows), MAX_INPUT_BYTES))
     return asserted({"Send at most 4 MiB of text.": total <= _MAX_REQUEST_BYTES}, rows)
 

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from ss_keras.errors import InputError
 from ss_keras.search import NO_SCORE
+from ss_keras.serving.inference import in_batches
 from ss_keras.serving.row_parts import MAX_ROWS, Outputs
 from ss_keras.text.signatures import MAX_INPUT_BYTES
 from ss_keras.text.text_rows import text_rows
@@ -34,17 +35,13 @@ def results(
             f"{counts[-1]:,} translations."
         )
     lengths = [max(map(len, row)) for row in zip(*columns.values(), strict=True)]
-    order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     most = _ALIGNED_ROWS if "attention" in signature.structured_outputs else MAX_ROWS
-    found: list[Any] = [None] * len(order)
-    start = 0
-    while start < len(order):
-        size = min(most, max(8, _BATCH_CHARACTERS // (1 + lengths[order[start]])))
-        batch, start = order[start : start + size], start + size
+
+    def answer(batch: list[int]) -> Iterable[Result]:
         inputs = {k: tf.constant([x[i] for i in batch], tf.string) for k, x in columns.items()}
-        for index, row in zip(batch, _rows(signature(**inputs)), strict=True):
-            found[index] = row
-    return found
+        return _rows(signature(**inputs))
+
+    return in_batches(answer, lengths, lambda n: min(most, max(8, _BATCH_CHARACTERS // (1 + n))))
 
 
 def _rows(outputs: Outputs) -> Iterable[Result]:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from sentencepiece import SentencePieceProcessor
 
 from ss_keras.errors import InputError
-from ss_keras.tokens.tokenizer import SPACE_MARK, Tokenizer
+from ss_keras.tokens.special_tokens import SPACE_MARK
 
 _MAX_SENTENCES = 10_000
 # Shares of the tokens. A model that fits leaves out a few rare characters, and bytes lose nothing.
@@ -19,17 +19,19 @@ _USUAL_BYTE_SHARE = 0.5
 
 
 def check_fit(
-    tokenizer: Tokenizer, name: str, sentences: Sequence[str], placeholders: Sequence[str] = ()
+    processor: SentencePieceProcessor,
+    name: str,
+    sentences: Sequence[str],
+    placeholders: Sequence[str] = (),
 ) -> None:
     """Refuses a model that would misread `sentences`, and warns if it knows too little of them.
 
     Args:
-        tokenizer: The user's model.
+        processor: The user's model.
         name: What the messages call it.
         sentences: A sample of the corpus, which is in Unicode NFC.
         placeholders: Strings that have to stay one token.
     """
-    processor = SentencePieceProcessor(model_proto=tokenizer.model)
     sentences = list(sentences[:: 1 + len(sentences) // _MAX_SENTENCES])
     _check_placeholders(processor, name, sentences, placeholders)
     _check_composition(processor, name, sentences)

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ss_keras.cell import Given, ScheduledSamplingCell, State, Step, sampling_step
+from ss_keras.cell import ScheduledSamplingCell, State, Step, StepInputs, sampling_step
 from ss_keras.feeding import Feed
 from ss_keras.ops import randomness, tensors
 from ss_keras.ops.cross_entropy import Decoded, cross_entropy
@@ -30,7 +30,7 @@ class RNNDecoder(ScheduledSamplingCell):
         return self.named_state((), *self.search_state(encoded.first_states)), memory
 
     def step(self, tokens: tf.Tensor, state: Any, memory: Any) -> Step:
-        return self.advance(self.embed(tokens), state, Given(memory))
+        return self.advance(self.embed(tokens), state, StepInputs(memory))
 
     def start_training(self, encoded: Encoded, steps: tf.Tensor) -> tuple[State, Any, list]:
         """The first state, the memory, and any `[steps, batch, width]` to feed beside the words."""
@@ -45,7 +45,7 @@ class RNNDecoder(ScheduledSamplingCell):
         feed: Feed | None = None,
     ) -> Decoded:
         state, memory, frames = self.start_training(encoded, tf.shape(tokens)[1])
-        tokens, flags, given = tf.transpose(tokens), tf.transpose(flags), Given(memory)
+        tokens, flags, given = tf.transpose(tokens), tf.transpose(flags), StepInputs(memory)
         if key is not None:
             given = given._replace(feed=feed or self.feed, training=True)
         given = given._replace(frozen_logits=not given.feed.has_gradient)
@@ -108,7 +108,7 @@ class AlignedDecoder(RNNDecoder):
         (state, places), rows = state, tf.size(tokens)
         sources = tf.range(rows) // (rows // tf.shape(memory)[0])  # Its beams are consecutive rows.
         frames = tf.gather_nd(memory, tf.stack([sources, places], 1))
-        step = self.advance(self.embed(tokens), state._replace(context=[frames]), Given())
+        step = self.advance(self.embed(tokens), state._replace(context=[frames]), StepInputs())
         later: Any = (step.state, places + 1)
         return step._replace(state=later)
 

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from ss_keras import search
-from ss_keras.errors import MAX_BEAM_SIZE, MAX_LENGTH, check_number
 from ss_keras.ops import tensors
 from ss_keras.ops.scan import scan
 from ss_keras.ops.weights import LaidOutBeforeLoop
+from ss_keras.options import BeamSize, LengthPenalty, MaxLength, checked_options
+from ss_keras.serving.manifest import Part
 from ss_keras.tokens.interfaces import Decoder, Encoded
-from ss_keras.tokens.tokenizer import END_ID, PADDING_ID, START_ID, Tokenizer
+from ss_keras.tokens.special_tokens import END_ID, PADDING_ID, START_ID
+from ss_keras.tokens.tokenizer import Tokenizer
 
 # About how many numbers the rows that run together may hold at once: 256 MiB of them.
 PART_FLOATS = 2**26
@@ -20,29 +22,37 @@ PART_FLOATS = 2**26
 _LOOKAHEAD = 8
 
 
-@dataclasses.dataclass(frozen=True)
+@checked_options
 class Decoding:
     """The settings that are fixed in a graph. docs/exports.md describes them."""
 
-    beam_size: int
-    max_length: int
-    length_penalty: float = 1.0
-
-    def __post_init__(self) -> None:
-        vars(self).update(
-            beam_size=check_number("beam_size", self.beam_size, 1, MAX_BEAM_SIZE, whole=True),
-            max_length=check_number("max_length", self.max_length, 2, MAX_LENGTH, whole=True),
-            length_penalty=float(check_number("length_penalty", self.length_penalty, 0, 5)),
-        )
+    beam_size: BeamSize
+    max_length: MaxLength
+    length_penalty: LengthPenalty = 1.0
 
     @classmethod
     def of(
-        cls, usual: Any, beam_size: int | None, length_penalty: float, max_length: int | None = None
+        cls,
+        options: Any,
+        beam_size: int | None,
+        length_penalty: float,
+        max_length: int | None = None,
     ) -> "Decoding":
-        """What a caller asked for, and otherwise what is `usual` for the model."""
-        beam_size = usual.beam_size if beam_size is None else beam_size
-        max_length = usual.max_length if max_length is None else max_length
-        return cls(beam_size, max_length, length_penalty)
+        """What a caller asked for, and otherwise what the model's `options` say."""
+        return cls(
+            beam_size=options.beam_size if beam_size is None else beam_size,
+            max_length=options.max_length if max_length is None else max_length,
+            length_penalty=length_penalty,
+        )
+
+
+class DecodingPart(Part):
+    """The same in an export's manifest."""
+
+    beam_size: BeamSize
+    max_length: MaxLength
+    length_penalty: LengthPenalty
+    max_input_bytes: int
 
 
 class Source(NamedTuple):
@@ -54,13 +64,13 @@ class Source(NamedTuple):
 
 
 @dataclasses.dataclass
-class Writer:
-    """Searches with `decoder`, and never writes the ids in `unspoken`."""
+class TextGenerator:
+    """Searches with `decoder`, and never writes the ids in `suppressed`."""
 
     decoder: Decoder
     tokenizer: Tokenizer
     decoding: Decoding
-    unspoken: Sequence[int]
+    suppressed: Sequence[int]
 
     def best(self, source: Source, beam_size: int) -> search.SearchResult:
         if beam_size == 1:
@@ -75,7 +85,9 @@ class Writer:
         found = self._beams(source, size, num_results=size)
         found = _blank_where(found, source.is_blank[:, None], tf.range(size) > 0)
         batch, _, width = tf.unstack(tf.shape(found.tokens))
-        texts = tf.reshape(self.spell(tf.reshape(found.tokens, [batch * size, width])), [-1, size])
+        texts = tf.reshape(
+            self.detokenize(tf.reshape(found.tokens, [batch * size, width])), [-1, size]
+        )
         # Other tokens may spell the same text. Its later slots are emptied, and go to the end.
         is_earlier = tf.range(size) < tf.range(size)[:, None]
         repeats = tf.reduce_any(tf.equal(texts[:, :, None], texts[:, None]) & is_earlier, 2)
@@ -109,12 +121,12 @@ class Writer:
         log_probabilities, weights = scan(step, state, (previous, target))
         return tensors.swap_time_and_batch(log_probabilities), tensors.swap_time_and_batch(weights)
 
-    def spell(self, tokens: tf.Tensor) -> tf.Tensor:
+    def detokenize(self, tokens: tf.Tensor) -> tf.Tensor:
         # Byte pieces can spell a line break, and one line in must give one line out.
         return tf.strings.regex_replace(self.tokenizer.detokenize(tokens), r"[\n\r]", " ")
 
     def _bias(self) -> tf.Tensor:
-        never = tf.one_hot(self.unspoken, self.tokenizer.vocabulary_size)
+        never = tf.one_hot(self.suppressed, self.tokenizer.vocabulary_size)
         return tf.reduce_sum(never, 0) * search.NO_SCORE
 
     def _search(self, method: Callable, source: Source, **options: Any) -> search.SearchResult:

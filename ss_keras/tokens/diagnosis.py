@@ -8,12 +8,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ss_keras.errors import InputError, check_number
-from ss_keras.forecasting.diagnosis import diagnose_forecasts
-from ss_keras.forecasting.forecaster import Forecaster
 from ss_keras.tokens.examples import held_out
+from ss_keras.tokens.interfaces import GeneratesText, TokenModel
 from ss_keras.tokens.scoring import score
-from ss_keras.tokens.tokenizer import NUM_RESERVED, PADDING_ID
+from ss_keras.tokens.special_tokens import NUM_RESERVED, PADDING_ID
 
 _RECOVERY_STEPS = 5
 _REPEATED_ORDER = 3
@@ -21,33 +19,8 @@ _REPEATED_ORDER = 3
 _LEAST_SHARE = 0.02
 
 
-def diagnose(model: Any, corpus: Any, *, max_pairs: int = 1000) -> dict[str, Any]:
-    """The signs of exposure bias on held-out data. docs/compare.md describes each.
-
-    >>> results = diagnose(model, valid)
-    >>> results["teacher_forced"] - results["free_running"]
-
-    Args:
-        model: A trained `Seq2Seq`, `EncoderDecoder` or `Forecaster`.
-        corpus: Pairs that it was not trained on: a `Corpus`, or `(features, texts)`. For a
-            `Forecaster`, one series or a list.
-        max_pairs: How many pairs, or windows, to draw.
-
-    Returns:
-        A dict of plain values. `teacher_forced` and `free_running` are token accuracies in percent.
-        `by_position` and `recovery` are lists with a dict for each place in the sentence. The rest
-        are `pairs`, `repetition` and `length_ratio`.
-
-        For a `Forecaster`, `teacher_forced`, `free_running` and `last_value` are mean squared
-        errors in standardised units, over `windows` windows. `by_step` has them for each step.
-    """
-    max_pairs = check_number("max_pairs", max_pairs, 1, whole=True)
-    if isinstance(model, Forecaster):
-        return diagnose_forecasts(model, corpus, max_pairs)
-    if not hasattr(model, "write_for"):
-        raise InputError(
-            f"`model` must be a Seq2Seq, an EncoderDecoder or a Forecaster. Received: {type(model)}"
-        )
+def diagnose_tokens(model: GeneratesText, corpus: Any, max_pairs: int) -> dict[str, Any]:
+    """Token accuracy when fed the truth and when running free, and after one wrong token."""
     model.check_pairs(corpus := held_out(corpus))
     corpus = corpus.from_lists(*zip(*corpus.sample(max_pairs), strict=True))
     predict = _predictor(model.inference.model())
@@ -69,7 +42,7 @@ def diagnose(model: Any, corpus: Any, *, max_pairs: int = 1000) -> dict[str, Any
         recovery.add(later, counted, forced == targets, after == targets)
 
     references = corpus.references()
-    translations = model.write_for(references, 1)
+    translations = model.generate_texts(references, 1)
     scores = score(translations, list(references.values()))
     sides = {"translations": translations, "references": [row[0] for row in references.values()]}
     pairs = by_position.counts[1][0]
@@ -86,7 +59,7 @@ def diagnose(model: Any, corpus: Any, *, max_pairs: int = 1000) -> dict[str, Any
     }
 
 
-def _predictor(model: Any) -> Callable[..., list[np.ndarray]]:
+def _predictor(model: TokenModel) -> Callable[..., list[np.ndarray]]:
     """At each position, the most probable token, and the most probable word that is wrong."""
 
     inputs = [model.source_spec(), *[tf.TensorSpec([None, None], tf.int32)] * 3]

@@ -109,7 +109,7 @@ class Examples:
 
 def held_out(data: Any) -> Corpus | Examples:
     """The pairs in a `Corpus`, in `(features, texts)`, or behind a dataset from `make_dataset`."""
-    if (made := metadata.origin_of(data)) and made.is_whole:
+    if (made := metadata.metadata_of(data)) and made.is_whole:
         data = made.data
     if isinstance(data, tuple) and len(data) == 2 and not isinstance(data[0], str | Corpus):
         return Examples(*data)

@@ -1,10 +1,14 @@
-"""What the toolkit asks of a model of tokens. `training` and `serving` know no more of one."""
+"""What the objectives, the search and the scores ask of a model of tokens."""
 
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import tensorflow as tf
 
+from ss_keras.flags import SamplingFlags
 from ss_keras.ops.cross_entropy import Decoded
+from ss_keras.serving.inference import Inference
+from ss_keras.tokens.tokenizer import Tokenizer
 
 
 class Encoded(NamedTuple):
@@ -48,11 +52,34 @@ class TokenModel(Protocol):
 
     encoder: Any
     decoder: Decoder
-    sampling_flags: Any
+    sampling_flags: SamplingFlags
     label_smoothing: float
+
+    def source_spec(self) -> dict[str, tf.TensorSpec]:
+        """The shape and the type of each input that the encoder reads."""
 
     def read_source(self, inputs: dict[str, Any]) -> dict[str, tf.Tensor]:
         """What the encoder needs of a batch's inputs, in the types that it takes."""
 
+    def check_source(self, x: dict[str, tf.Tensor]) -> list[tf.Tensor]:
+        """Checks, from `id_checks`, that the encoder's ids are in range."""
+
     def encode(self, x: dict[str, tf.Tensor], key: tf.Tensor | None = None) -> Encoded:
         """Runs the encoder on that. `key` fixes the random draws of a training step."""
+
+
+@runtime_checkable
+class GeneratesText(Protocol):
+    """What `TranslationScore` and `diagnose` ask of a model. It makes its datasets of pairs."""
+
+    target_tokenizer: Tokenizer
+    inference: Inference
+    distribute_strategy: tf.distribute.Strategy
+    aligned: bool  # It gives one label for each position of its source.
+    make_dataset: Callable[..., tf.data.Dataset]
+
+    def check_pairs(self, pairs: Any) -> Any:
+        """Refuses pairs of another kind."""
+
+    def generate_texts(self, sources: Any, beam_size: int | None) -> list[str]:
+        """A text for each source, with no warning about any that was cut."""

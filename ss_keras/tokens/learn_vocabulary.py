@@ -12,8 +12,8 @@ import sentencepiece
 
 from ss_keras.errors import InputError, check_choice, check_number
 from ss_keras.tokens.custom_vocabulary import check_fit
+from ss_keras.tokens.special_tokens import ESCAPES, NUM_RESERVED, SPACE_MARK, UNKNOWN_PIECE
 from ss_keras.tokens.texts import read_texts
-from ss_keras.tokens.tokenizer import ESCAPES, NUM_RESERVED, SPACE_MARK, UNKNOWN_PIECE, Tokenizer
 
 KINDS = {"subwords": "unigram", "characters": "char", "symbols": "word"}
 MAX_SIZE = 100_000
@@ -24,24 +24,24 @@ _NUM_FIXED = NUM_RESERVED + 1 + 256
 _MIN_LEARNED = 16
 
 
-def from_texts(texts: Any, kind: str, size: int | None, placeholders: Sequence[str]) -> Tokenizer:
+def from_texts(texts: Any, kind: str, size: int | None, placeholders: Sequence[str]) -> bytes:
     check_choice("kind", kind, KINDS)
     texts = [text for text in read_texts(texts) if text]
     if not texts:
         raise InputError("No vocabulary can be learned from blank `texts`.")
     # Subwords are slow to learn. Of the other kinds, a sample would miss the rare labels.
     every = 1 + len(texts) // SAMPLE_SIZE if kind == "subwords" else 1
-    return make_tokenizer(kind, texts[::every], len(texts), size, placeholders)
+    return make_vocabulary(kind, texts[::every], len(texts), size, placeholders)
 
 
-def make_tokenizer(
+def make_vocabulary(
     kind: str | os.PathLike[str],
     sentences: Sequence[str],
     num_pairs: int,
     size: int | None = None,
     placeholders: Sequence[str] = (),
-) -> Tokenizer:
-    """Learns a vocabulary of one of the `KINDS`, or else reads `kind` as a model file.
+) -> bytes:
+    """A serialised SentencePiece model: of one of the `KINDS`, or else from the file `kind`.
 
     Args:
         kind: One of `KINDS`, or the path of a SentencePiece model.
@@ -59,19 +59,20 @@ def make_tokenizer(
     if isinstance(kind, str) and kind in KINDS:
         return _learn(kind, sentences, num_pairs, size, placeholders)
     try:
-        tokenizer = Tokenizer(Path(kind).read_bytes())
-    except (OSError, TypeError, InputError) as error:
+        model, processor = Path(kind).read_bytes(), sentencepiece.SentencePieceProcessor()
+        processor.LoadFromSerializedProto(model)
+    except (OSError, TypeError, RuntimeError) as error:
         raise InputError(
             f"A vocabulary is {', '.join(KINDS)} or the path of a SentencePiece model. "
             f"{str(kind)!r} is none of these."
         ) from error
-    check_fit(tokenizer, str(kind), sentences, placeholders)
-    return tokenizer
+    check_fit(processor, str(kind), sentences, placeholders)
+    return model
 
 
 def _learn(
     kind: str, sentences: Sequence[str], num_pairs: int, size: int | None, placeholders: list[str]
-) -> Tokenizer:
+) -> bytes:
     fixed = _NUM_FIXED + len(placeholders)
     alphabet = Counter("".join(sentences))
     if size is not None:
@@ -120,4 +121,4 @@ def _learn(
         raise InputError(
             f"No vocabulary of {kind} can be learned from this text: {error}"
         ) from error
-    return Tokenizer(model.getvalue())
+    return model.getvalue()

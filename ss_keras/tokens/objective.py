@@ -7,10 +7,8 @@ import keras
 import tensorflow as tf
 
 from ss_keras.errors import InputError
-from ss_keras.ops import user_layers
-from ss_keras.text.rnn_encoder import RNNEncoder
 from ss_keras.tokens.interfaces import TokenModel
-from ss_keras.tokens.tokenizer import PADDING_ID
+from ss_keras.tokens.special_tokens import PADDING_ID
 from ss_keras.training import id_checks, loss_guard
 from ss_keras.training.step import Batch, Totals
 
@@ -54,14 +52,7 @@ class TokenObjective:
             self._check_targets(y, size),
             id_checks.in_range(x["decoder_input"], size, "in decoder_input"),
         ]
-        if isinstance(encoder := model.encoder, RNNEncoder):
-            checks.append(id_checks.in_range(x["source"], encoder.vocabulary_size, "in source"))
-        elif tf.inside_function() and (
-            x["source"].dtype.is_integer or user_layers.has_embedding(encoder)
-        ):
-            checks.append(
-                id_checks.lookups(lambda x: model.encode(x).states, model.read_source(x))[0]
-            )
+        checks += model.check_source(x)
         return checks
 
     def given_flags(self, x: dict[str, tf.Tensor]) -> tf.Tensor | None:

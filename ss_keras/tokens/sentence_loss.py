@@ -13,7 +13,7 @@ from ss_keras.ops.cross_entropy import Decoded
 from ss_keras.tokens.interfaces import TokenModel
 from ss_keras.tokens.objective import TokenObjective
 from ss_keras.tokens.rewards import SCORES
-from ss_keras.tokens.tokenizer import END_ID, PADDING_ID
+from ss_keras.tokens.special_tokens import END_ID, PADDING_ID
 from ss_keras.training.step import Batch, Totals
 
 # One step lets a sample outrun the batch's longest reference, and one more feeds its last token.

@@ -8,21 +8,23 @@ import tensorflow as tf
 from ss_keras import feeding
 from ss_keras.errors import log
 from ss_keras.flags import SamplingFlags
-from ss_keras.ops import distribute, randomness
-from ss_keras.serving.inference import Inference
+from ss_keras.ops import distribute, randomness, user_layers
+from ss_keras.tokens import optimizers
 from ss_keras.tokens.decoder import RNNDecoder
+from ss_keras.tokens.diagnosis import diagnose_tokens
 from ss_keras.tokens.interfaces import Encoded
 from ss_keras.tokens.objective import TokenObjective, with_flags
-from ss_keras.tokens.optimizers import FINE_TUNING, SENTENCE_RATE_FACTOR, recipe
+from ss_keras.tokens.optimizers import FINE_TUNING, SENTENCE_RATE_FACTOR
 from ss_keras.tokens.sentence_loss import SentenceLoss, SentenceObjective
-from ss_keras.tokens.tokenizer import PADDING_ID, Tokenizer
-from ss_keras.training.model import FeedbackModel
+from ss_keras.tokens.special_tokens import PADDING_ID
+from ss_keras.tokens.targets import IDS
+from ss_keras.tokens.tokenizer import Tokenizer
+from ss_keras.training import id_checks
 from ss_keras.training.optimizer import RunAdam
+from ss_keras.training.served_model import ServedModel
 
-_IDS = tf.TensorSpec([None, None], tf.int32)
 
-
-class SequenceModel(FeedbackModel):
+class SequenceModel(ServedModel):
     """Trains a decoder by scheduled sampling, on batches of token ids. It keeps the parts' weights.
 
     A `.keras` file holds the weights under the attribute names, and the optimizer's state in the
@@ -38,6 +40,7 @@ class SequenceModel(FeedbackModel):
     decoder: RNNDecoder
     target_tokenizer: Tokenizer
     feed: feeding.Feed = feeding.Argmax()
+    aligned = False
 
     def __init__(
         self,
@@ -50,8 +53,7 @@ class SequenceModel(FeedbackModel):
     ) -> None:
         flags = SamplingFlags(seed=seed, padding_id=PADDING_ID, name="sampling_flags")
         super().__init__(flags, **kwargs)
-        self.encoder, self.seed, self.label_smoothing = encoder, flags.seed, label_smoothing
-        self.inference = Inference(self)
+        self.encoder, self.label_smoothing = encoder, label_smoothing
         if decoder is not None:
             self.decoder = decoder
             self.build()
@@ -62,10 +64,16 @@ class SequenceModel(FeedbackModel):
                 part.build((None, None))
 
     def source_spec(self) -> dict[str, tf.TensorSpec]:
-        return {"source": _IDS}
+        return {"source": IDS}
 
     def read_source(self, inputs: dict[str, Any]) -> dict[str, tf.Tensor]:
         return {"source": tf.cast(inputs["source"], tf.int32)}
+
+    def check_source(self, x: dict[str, tf.Tensor]) -> list[tf.Tensor]:
+        has_ids = x["source"].dtype.is_integer or user_layers.has_embedding(self.encoder)
+        if not (has_ids and tf.inside_function()):
+            return []
+        return [id_checks.lookups(lambda x: self.encode(x).states, self.read_source(x))[0]]
 
     def encode(self, x: dict[str, tf.Tensor], key: tf.Tensor | None = None) -> Encoded:
         return self.encoder(x["source"], key=key)
@@ -89,7 +97,7 @@ class SequenceModel(FeedbackModel):
 
     def pair_losses(self, pairs: Any) -> list[float]:
         """The teacher-forced loss of each pair, summed over its tokens."""
-        spec = [{**self.source_spec(), "decoder_input": _IDS}, _IDS]
+        spec = [{**self.source_spec(), "decoder_input": IDS}, IDS]
         losses = self.inference.traced(
             "losses", lambda model: tf.function(model.row_losses, spec, autograph=False)
         )
@@ -100,17 +108,20 @@ class SequenceModel(FeedbackModel):
 
         return distribute.outside_strategy(run)
 
+    def diagnosis(self, data: Any, max_count: int) -> dict[str, Any]:
+        return diagnose_tokens(self, data, max_count)
+
     @property
     def is_trained(self) -> bool:
         """The bias starts at zero. The count of batches would not do: fine-tuning resets it."""
         return self.built and bool(self.decoder.output_bias.numpy().any())
 
-    def usual_recipe(self) -> dict[str, Any]:
+    def default_recipe(self) -> dict[str, Any]:
         """The arguments of the default optimizer."""
-        return recipe()
+        return optimizers.recipe()
 
     def make_optimizer(self, loss: Any) -> RunAdam:
-        recipe = self.usual_recipe()
+        recipe = self.default_recipe()
         if isinstance(loss, SentenceLoss):
             recipe["learning_rate"] *= SENTENCE_RATE_FACTOR
         elif self.is_trained:

@@ -1,9 +1,12 @@
 """The token ids that a decoder is trained on."""
 
 import numpy as np
+import tensorflow as tf
 
 from ss_keras.errors import InputError, log
-from ss_keras.tokens.tokenizer import PADDING_ID, START_ID
+from ss_keras.tokens.special_tokens import PADDING_ID, START_ID
+
+IDS = tf.TensorSpec([None, None], tf.int32)
 
 
 def shifted(target: np.ndarray) -> np.ndarray:
@@ -19,3 +22,13 @@ def report_skipped(num_pairs: int, num_kept: int, max_length: int) -> None:
         log.warning(
             "Skipped %d of %d pairs, which have %s.", num_pairs - num_kept, num_pairs, reason
         )
+
+
+def training_batch(x: dict[str, np.ndarray], target: np.ndarray) -> tuple:
+    """`(x, target, weights)`, in which `x` has gained the decoder's input."""
+    return {**x, "decoder_input": shifted(target)}, target, target != PADDING_ID
+
+
+def batch_specs(x: dict[str, tf.TensorSpec]) -> tuple:
+    """The shapes and types of a `training_batch`."""
+    return {**x, "decoder_input": IDS}, IDS, tf.TensorSpec([None, None], tf.float32)

@@ -42,7 +42,7 @@ class _Side(NamedTuple):
         )
 
 
-def fitting_monitor(targets: Iterable[str]) -> str:
+def infer_monitor(targets: Iterable[str]) -> str:
     """The score that tells a better model of these targets from a worse one."""
     side = _Side.of(targets)
     if side.is_symbols:
@@ -50,7 +50,7 @@ def fitting_monitor(targets: Iterable[str]) -> str:
     return "character_error_rate" if side.words < SHORT_WORDS else "bleu"
 
 
-def fitting_vocabularies(sample: Sequence[tuple[str, str]], num_pairs: int) -> tuple[str, str]:
+def infer_vocabularies(sample: Sequence[tuple[str, str]], num_pairs: int) -> tuple[str, str]:
     """The kinds of vocabulary for the source and the target. Sentences get subwords."""
     source, target = map(_Side.of, zip(*sample, strict=True))
     has_short_targets = target.is_short and (target.is_symbols or target.words < SHORT_WORDS)

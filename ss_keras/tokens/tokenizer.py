@@ -14,17 +14,16 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[att
 
 from ss_keras.errors import InputError
 from ss_keras.ops.strings import nfc, text_ops, valid_utf8
-
-# These come before the SentencePiece ids, so any model will do and no text can spell them.
-PADDING_ID, START_ID, END_ID = 0, 1, 2
-NUM_RESERVED = 3
-
-# SentencePiece writes a space as U+2581, so a real U+2581 is spelled with noncharacters.
-SPACE_MARK = "\u2581"
-ESCAPES = (("\ufdd0", "\ufdd0\ufdd1"), (SPACE_MARK, "\ufdd0\ufdd2"))
-# The unknown piece of a vocabulary that we learned. It leaves "<unk>" free to be text, and it is
-# what tells such a vocabulary from a user's own.
-UNKNOWN_PIECE = "<\ufdd0unk>"
+from ss_keras.tokens import learn_vocabulary
+from ss_keras.tokens.special_tokens import (
+    END_ID,
+    ESCAPES,
+    NUM_RESERVED,
+    PADDING_ID,
+    SPACE_MARK,
+    START_ID,
+    UNKNOWN_PIECE,
+)
 
 
 def _with_rules(model: bytes) -> bytes:
@@ -116,7 +115,7 @@ class Tokenizer:
             for i in ids
             if processor.is_control(i) or (self._lossless and processor.is_unknown(i))
         )
-        self.unspoken_ids = (PADDING_ID, START_ID, *(i + NUM_RESERVED for i in never))
+        self.suppressed_ids = (PADDING_ID, START_ID, *(i + NUM_RESERVED for i in never))
 
     @classmethod
     def learn(
@@ -141,9 +140,7 @@ class Tokenizer:
         Returns:
             A `Tokenizer`.
         """
-        from ss_keras.tokens import learn_vocabulary  # It imports this module.
-
-        return learn_vocabulary.from_texts(texts, kind, vocabulary_size, placeholders)
+        return cls(learn_vocabulary.from_texts(texts, kind, vocabulary_size, placeholders))
 
     @functools.cached_property
     def resource(self) -> Any:

@@ -12,6 +12,7 @@ from ss_keras.errors import InputError, check_choice, check_number, local_path, 
 from ss_keras.ops import distribute
 from ss_keras.tokens import overlap, significance, text_kind
 from ss_keras.tokens.examples import held_out
+from ss_keras.tokens.interfaces import GeneratesText
 from ss_keras.tokens.scoring import MONITORS, score
 from ss_keras.tokens.sentence_loss import SentenceObjective
 from ss_keras.training import keras_file
@@ -25,8 +26,8 @@ _LABELS = "label_error_rate"
 _MONITORS = {**MONITORS, _LABELS: -1}
 
 
-def _fitting_monitor(corpus: Any) -> str:
-    return text_kind.fitting_monitor(target for _, target in corpus.sample(text_kind.SAMPLE_PAIRS))
+def _infer_monitor(corpus: Any) -> str:
+    return text_kind.infer_monitor(target for _, target in corpus.sample(text_kind.SAMPLE_PAIRS))
 
 
 class TranslationScore(RunCallback):
@@ -78,13 +79,13 @@ class TranslationScore(RunCallback):
             raise InputError(f"`best_path` must end in .keras. Received: {best_path}")
         self._corpus, self.references = corpus, corpus.references()
         self.stops_early, self._is_monitor_given = bool(patience), monitor is not None
-        self.monitor = monitor or _fitting_monitor(corpus)
+        self.monitor = monitor or _infer_monitor(corpus)
 
     def on_train_begin(self, logs: Any = None) -> None:
-        if not hasattr(self.model, "write_for"):
+        if not isinstance(self.model, GeneratesText):
             raise InputError("TranslationScore needs a model that translates, such as a Seq2Seq.")
         self.model.check_pairs(self._corpus)
-        self._has_labels = getattr(self.model, "aligned", False)
+        self._has_labels = self.model.aligned
         if self._is_monitor_given and self.monitor == _LABELS and not self._has_labels:
             raise InputError(f"Only a model with `aligned=True` has a {_LABELS}.")
         self.best: float | None = None
@@ -97,12 +98,12 @@ class TranslationScore(RunCallback):
         # The translations with the best score, where a later model need only match it within noise.
         self.leader: list[str] | None = None
         self._has_begun, self.seconds_to_score = False, 0.0
-        made = self.run.origin if self.run.origin and self.run.origin.is_whole else None
+        made = self.run.metadata if self.run.metadata and self.run.metadata.is_whole else None
         if made:
             overlap.report_overlap(made.data, self.references, "validation")
         if not self._is_monitor_given:
             # A few validation rows say less of the targets, and a resumed run keeps its choice.
-            fitting = _fitting_monitor(made.data) if made else self.monitor
+            fitting = _infer_monitor(made.data) if made else self.monitor
             fitting = _LABELS if self._has_labels else fitting
             self.monitor = self.run.stored_identity.get("monitor", fitting)
         if self.best_path and distribute.is_chief(self.model.distribute_strategy):
@@ -153,7 +154,7 @@ class TranslationScore(RunCallback):
 
     def _measure(self) -> list[str]:
         """Translates, and puts the scores in `_latest`."""
-        translations = self.model.write_for(self.references, self.beam_size)
+        translations = self.model.generate_texts(self.references, self.beam_size)
         scores = score(translations, list(self.references.values()))
         names = {name: getattr(scores, name) for name in (*MONITORS, "length_ratio")}
         if self._has_labels:

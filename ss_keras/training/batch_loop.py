@@ -10,10 +10,10 @@ import tensorflow as tf
 from ss_keras.flags import Counts
 from ss_keras.ops import cpu_tuning
 from ss_keras.training import id_checks
-from ss_keras.training.step import traced
+from ss_keras.training.step import Trainable, traced
 
 
-def over_batches(model: Any, step: Callable) -> Callable:
+def over_batches(model: Trainable, step: Callable) -> Callable:
     """Runs `steps_per_execution` batches. Keras's own version fails under a strategy.
 
     The logs and the flags' counts come back in one tensor, since each read waits for the device.

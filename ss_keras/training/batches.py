@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -12,6 +12,21 @@ from ss_keras.ops import distribute
 # A shape costs seconds to compile, so each has to serve this many batches a pass. On a CPU, those
 # repay the compile in about six passes.
 BATCHES_PER_BUCKET = 20
+
+Key = tuple[int, ...] | None  # The seed and the number of a pass; None if it is not shuffled.
+
+
+class Source(NamedTuple):
+    """The batches of one pass over some data."""
+
+    num_batches: int
+    read: Callable[[int, Key], tuple]  # from a batch's place in the pass to its NumPy arrays
+    specs: tuple  # a `TensorSpec` for each of those, in the same structure
+
+
+def specs_like(batch: tuple) -> tuple:
+    """The `specs` of batches that differ from this one only in their number of rows."""
+    return tf.nest.map_structure(lambda x: tf.TensorSpec([None, *x.shape[1:]], x.dtype), batch)
 
 
 def permute(indices: np.ndarray, size: int, key: tuple[int, ...]) -> np.ndarray:
@@ -35,9 +50,7 @@ def permute(indices: np.ndarray, size: int, key: tuple[int, ...]) -> np.ndarray:
     return result.astype(np.int64)
 
 
-def pick(
-    sizes: list[tuple[int, int]], slot: int, key: tuple[int, ...] | None
-) -> tuple[int, np.ndarray]:
+def pick(sizes: list[tuple[int, int]], slot: int, key: Key) -> tuple[int, np.ndarray]:
     """The bucket of one batch of a pass, and its rows there. `sizes` are (rows, batches)."""
     firsts = np.cumsum([0, *(num_batches for _, num_batches in sizes)])
     if key is not None:
@@ -49,8 +62,19 @@ def pick(
     return index, rows if key is None else permute(rows, num_rows, (*key, index + 1))
 
 
-def in_passes(batch: Callable, count: int, pass_number: Callable[[], int]) -> tf.data.Dataset:
-    """`batch(number, slot)` for each of `count` slots, where `number` is that of the pass."""
+def as_dataset(source: Source, seed: int | None, pass_number: Callable[[], int]) -> tf.data.Dataset:
+    """The batches of `source`, shuffled by `seed` and the number of each pass, or else in order."""
+    specs, count = tf.nest.flatten(source.specs), source.num_batches
+
+    def read(number: np.ndarray, slot: np.ndarray) -> list[np.ndarray]:
+        key = None if seed is None else (seed, int(number))
+        arrays = zip(tf.nest.flatten(source.read(int(slot), key)), specs, strict=True)
+        return [np.asarray(x, spec.dtype.as_numpy_dtype) for x, spec in arrays]
+
+    def batch(number: tf.Tensor, slot: tf.Tensor) -> tuple:
+        arrays = tf.numpy_function(read, [number, slot], [spec.dtype for spec in specs])
+        shaped = [tf.ensure_shape(x, spec.shape) for x, spec in zip(arrays, specs, strict=True)]
+        return tf.nest.pack_sequence_as(source.specs, shaped)
 
     @tf.autograph.experimental.do_not_convert
     def one_pass(_: tf.Tensor) -> tf.data.Dataset:

@@ -129,4 +129,4 @@ def append_flags(
         return (x, *rest) if rest else x
 
     flagged = dataset.map(tf.autograph.experimental.do_not_convert(extend))
-    return metadata.attach(flagged, count, metadata.origin_of(dataset))
+    return metadata.attach(flagged, count, metadata.metadata_of(dataset))

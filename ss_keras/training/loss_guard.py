@@ -61,7 +61,7 @@ def guard(model: keras.Model) -> None:
 
 
 @tf.autograph.experimental.do_not_convert
-def check(model: Any, loss: Any, outputs: Any, value: tf.Tensor) -> None:
+def check(model: keras.Model, loss: Any, outputs: Any, value: tf.Tensor) -> None:
     """Raises if `loss`, to compute `value`, took a cell's `outputs` for what they are not."""
     if tf.is_symbolic_tensor(outputs):
         is_misread = _come_from(LOGITS_NAME, outputs) and (

@@ -14,7 +14,7 @@ _notes: weakref.WeakKeyDictionary[tf.data.Dataset, tuple] = weakref.WeakKeyDicti
 
 
 @dataclasses.dataclass(frozen=True)
-class Origin:
+class DatasetMetadata:
     """What a model's `make_dataset` knows of its data."""
 
     data: Any  # what it was given, such as a `Corpus`
@@ -28,10 +28,10 @@ def attach(dataset: tf.data.Dataset, *notes: Any) -> tf.data.Dataset:
     return dataset
 
 
-def origin_of(dataset: Any) -> Origin | None:
-    found = find_note(dataset, Origin)
+def metadata_of(dataset: Any) -> DatasetMetadata | None:
+    found = find_note(dataset, DatasetMetadata)
     if found and not any(note is found for note in _notes.get(dataset, ())):
-        size = sum(part.size for part in _nearest_notes(dataset, Origin))
+        size = sum(part.size for part in _nearest_notes(dataset, DatasetMetadata))
         return dataclasses.replace(found, size=size, is_whole=False)
     return found
 

@@ -11,7 +11,6 @@ import tensorflow as tf
 from ss_keras.errors import InputError, check_number, log
 from ss_keras.flags import SamplingFlags
 from ss_keras.ops import cpu_tuning, distribute, private_api, user_layers
-from ss_keras.tokens.corpus import Corpus
 from ss_keras.training import batch_loop, freezing, planning
 from ss_keras.training.optimizer import RunAdam, updaters
 from ss_keras.training.run import Run
@@ -59,8 +58,6 @@ class FeedbackModel(keras.Model):
 
     def check_batches(self, data: Any) -> None:
         """Refuses what belongs in `make_dataset`, where `fit` is given it directly."""
-        if isinstance(data, Corpus):
-            raise InputError("`fit` takes batches: pass `model.make_dataset(corpus)`.")
 
     def adapt_to(self, data: Any) -> None:
         """Told by `fit` what `make_dataset` was given."""
@@ -163,13 +160,13 @@ class FeedbackModel(keras.Model):
         run.cleanup.callback(setattr, self, "run", None)
         run.cleanup.callback(private_api.forget_first_epoch, self)
         run.cleanup.callback(self._note_rate)
-        if run.origin:
-            self.adapt_to(run.origin.data)
+        if run.metadata:
+            self.adapt_to(run.metadata.data)
         if run.has_schedule:
             run.cleanup.callback(self.sampling_flags.note_left_probability)
         else:
             self.sampling_flags.drop_left_probability()
-        data = run.origin and run.origin.identity.get("the training data")
+        data = run.metadata and run.metadata.identity.get("the training data")
         if self._starts_fine_tuning(run, data):
             self._renew_optimizer()
         self._last_data = data

@@ -18,7 +18,7 @@ from ss_keras.training.run_callbacks import Clock, RunCallback, Stage, stage_of
 @contextlib.contextmanager
 def planned_run(model: keras.Model, x: Any, options: dict[str, Any]) -> Iterator[Run]:
     """The run that `fit(x, **options)` asks for. What it holds is released even after an error."""
-    run = Run(origin=metadata.origin_of(x), first_epoch=options.get("initial_epoch", 0))
+    run = Run(metadata=metadata.metadata_of(x), first_epoch=options.get("initial_epoch", 0))
     run.has_fixed_epochs = options.get("steps_per_epoch") is not None
     given = options["callbacks"]
     callbacks = [RateCurve(), *keras.tree.flatten(getattr(given, "callbacks", given) or [])]

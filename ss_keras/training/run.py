@@ -12,7 +12,7 @@ import tensorflow as tf
 from ss_keras.errors import InputError, log
 from ss_keras.flags import Counts
 from ss_keras.ops import distribute
-from ss_keras.training.metadata import Origin
+from ss_keras.training.metadata import DatasetMetadata
 
 # The epochs of a run that only its steps or its minutes end.
 ENDLESS = 10**9
@@ -43,7 +43,7 @@ class Run:
     reserved_seconds: float = 0.0  # what is kept of them for after the last
     # What `fit` was given. Only our own models fill these in.
     callbacks: list[keras.callbacks.Callback] = dataclasses.field(default_factory=list)
-    origin: Origin | None = None
+    metadata: DatasetMetadata | None = None
     counts: Counts | None = None  # of the flags, as the last step left them
     has_fixed_epochs: bool = False  # by `steps_per_epoch`
     has_schedule: bool = False  # a callback sets ε

@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from ss_keras.errors import InputError
+from ss_keras.flags import SamplingFlags
 from ss_keras.ops import distribute, private_api, randomness, user_layers
 from ss_keras.training import batch_parts
 
@@ -53,6 +54,16 @@ class Objective(Protocol):
         """Targets and outputs, of the ranks and types that a metric will get."""
 
 
+class Trainable(Protocol):
+    """What the step asks of a compiled `FeedbackModel`. The rest is what any Keras model has."""
+
+    sampling_flags: SamplingFlags
+    is_distributed: bool
+    is_narrow: bool
+
+    def __getattr__(self, name: str) -> Any: ...
+
+
 class TrainStep:
     """A model's step. It is no Keras object, so nothing in it is saved with the model.
 
@@ -64,7 +75,7 @@ class TrainStep:
     """
 
     def __init__(
-        self, model: Any, objective: Objective, micro_batches: int, loss_weight: float
+        self, model: Trainable, objective: Objective, micro_batches: int, loss_weight: float
     ) -> None:
         if micro_batches > 1 and user_layers.crosses_replicas(model):
             raise InputError(

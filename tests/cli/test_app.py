@@ -11,7 +11,7 @@ from toy import command, toy_files
 from ss_keras.runs.merge_settings import as_flags, overlay
 from ss_keras.runs.settings import Settings
 from ss_keras.runs.settings_file import read_toml
-from ss_keras.serving.export_format import read_manifest
+from ss_keras.serving.manifest import read_manifest
 
 SS_KERAS = [sys.executable, "-m", "ss_keras"]
 

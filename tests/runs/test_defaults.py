@@ -71,20 +71,20 @@ def made(kind, count):
 )
 def test_the_vocabularies_and_the_monitor_follow_the_text(kind, vocabularies, monitor, count):
     corpus = made(kind, count)
-    assert text_kind.fitting_vocabularies(list(corpus), count) == vocabularies
-    assert Defaults.fitting(Settings(), corpus).monitor == monitor
+    assert text_kind.infer_vocabularies(list(corpus), count) == vocabularies
+    assert Defaults.infer(Settings(), corpus).monitor == monitor
     assert ss_keras.TranslationScore(corpus).monitor == monitor
 
 
 def test_many_phrases_get_subwords_but_many_words_are_still_spelled():
-    assert text_kind.fitting_vocabularies(list(made("phrases", 99)), 10**6)[0] == "subwords"
-    assert text_kind.fitting_vocabularies(list(made("phonemes", 99)), 10**6)[0] == "characters"
+    assert text_kind.infer_vocabularies(list(made("phrases", 99)), 10**6)[0] == "subwords"
+    assert text_kind.infer_vocabularies(list(made("phonemes", 99)), 10**6)[0] == "characters"
 
 
 def test_little_text_gets_a_longer_run_unless_a_length_is_given():
     def length(kind, count, **options):
         settings = Settings(**options)
-        settings = Defaults.fitting(settings, made(kind, count)).fill(settings)
+        settings = Defaults.infer(settings, made(kind, count)).fill(settings)
         return settings.epochs, settings.validate_every
 
     assert length("forms", 200) == (200, 125)
@@ -97,7 +97,7 @@ def test_little_text_gets_a_longer_run_unless_a_length_is_given():
 def test_very_few_words_get_ten_batches_and_more_dropout_unless_a_length_is_given():
     def chosen(kind, count, **options):
         settings = Settings(**options)
-        defaults = Defaults.fitting(settings, made(kind, count))
+        defaults = Defaults.infer(settings, made(kind, count))
         return defaults.fill(settings).batch_size, defaults.model.get("dropout")
 
     assert [chosen("forms", count) for count in (5, 101, 200)] == [(n, 0.45) for n in (1, 11, 20)]
@@ -120,11 +120,11 @@ def test_python_chooses_the_same_vocabularies_and_says_so(caplog):
 def test_fine_tuning_holds_out_enough_to_decide():
     corpus = made("sentences", 200)
     held_out = (
-        len(Defaults.fitting(settings, corpus).hold_out(corpus)[1])
+        len(Defaults.infer(settings, corpus).hold_out(corpus)[1])
         for settings in (Settings(), Settings(init_from="old"))
     )
     assert list(held_out) == [10, 50]
-    assert Defaults.fitting(Settings(init_from="old"), corpus).epochs == 24
+    assert Defaults.infer(Settings(init_from="old"), corpus).epochs == 24
 
 
 @pytest.mark.slow
@@ -150,7 +150,7 @@ def test_a_run_says_what_it_chose_and_keeps_it_when_the_defaults_change(
 
     other = presets.Preset(learning_rate=1, batch_size=1, run={"schedule": "none", "floor": None})
     monkeypatch.setitem(presets.PRESETS, "default", other)
-    monkeypatch.setattr(text_kind, "fitting_monitor", lambda targets: "chrf")
+    monkeypatch.setattr(text_kind, "infer_monitor", lambda targets: "chrf")
     assert command(*train, "--epochs", 2) == 0
     before["settings"]["epochs"] = 2
     assert json.loads((run / "run.json").read_text()) == before
@@ -174,13 +174,13 @@ def test_a_run_says_what_it_chose_and_keeps_it_when_the_defaults_change(
     ],
 )
 def test_the_length_and_the_width_follow_the_vocabulary_that_is_used(kind, options, expected):
-    defaults = Defaults.fitting(Settings(**options), made(kind, 1000))
+    defaults = Defaults.infer(Settings(**options), made(kind, 1000))
     assert (defaults.epochs, defaults.model) == expected
 
 
 def test_a_rate_changes_only_the_rate_of_fine_tuning_and_a_stored_run_keeps_its_optimizer():
     settings = Settings(init_from="old", learning_rate=0.5, xla=False)
-    model, defaults = toy_model(toy_corpus(8)), Defaults.fitting(settings, made("forms", 9))
+    model, defaults = toy_model(toy_corpus(8)), Defaults.infer(settings, made("forms", 9))
     stored = {k: v for k, v in dataclasses.asdict(defaults).items() if k != "optimizer_takes_rate"}
     for chosen, expected in ((defaults, (5e-3, 0)), (Defaults(**stored), (1e-7, 0.05))):
         building.compile_model(model, settings, chosen)

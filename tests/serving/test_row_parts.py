@@ -23,7 +23,7 @@ def test_nested_parts_survive_a_server_s_rewriting_in_any_order(tmp_path, seed):
 
     search = graph(lambda x: {"y": root.scale * x}, "search", _noinline=True)
     queues = Queues()
-    signature = queues.merged("rows", around(around(search, "sentences"), "rows"))
+    signature = queues.queued("rows", around(around(search, "sentences"), "rows"))
     root.queues = queues.variables
     tf.saved_model.save(root, str(tmp_path), signature)
     assert served(tmp_path)(x=np.float32([1, 2, 3]))["y"].tolist() == [2, 4, 6]

@@ -187,7 +187,7 @@ def test_a_run_resumes_after_its_feed_has_moved_to_another_module(model, dataset
 
 def test_what_make_dataset_knows_outlasts_a_pipeline(model, dataset, tmp_path):
     origins = []
-    note = keras.callbacks.LambdaCallback(on_train_end=lambda _: origins.append(model.run.origin))
+    note = keras.callbacks.LambdaCallback(on_train_end=lambda _: origins.append(model.run.metadata))
     model.fit(dataset, callbacks=[note], verbose=0)
     model.fit(dataset.prefetch(1), callbacks=[note, Checkpoint(tmp_path)], verbose=0)
     assert [(x.size, x.is_whole) for x in origins] == [(40, True), (40, False)]

@@ -41,7 +41,7 @@ class Runs:
         start["preset"] = None if settings.preset == "default" else settings.preset
         if (key := repr((start, settings.init_from))) not in self._defaults:
             like = dataclasses.replace(self._shared, **start, init_from=settings.init_from)
-            defaults = Defaults.fitting(like, self._data[0])
+            defaults = Defaults.infer(like, self._data[0])
             data = run_folder.describe(like, defaults, *self._data)["data"]
             for stored in self._stored.values():
                 if stored["data"] == data and start.items() <= stored["settings"].items():

@@ -11,8 +11,9 @@ import sentencepiece
 import tensorflow as tf
 
 import ss_keras
-from ss_keras.tokens.learn_vocabulary import KINDS, make_tokenizer
-from ss_keras.tokens.tokenizer import END_ID, NUM_RESERVED, PADDING_ID, START_ID, Tokenizer
+from ss_keras.tokens.learn_vocabulary import KINDS, make_vocabulary
+from ss_keras.tokens.special_tokens import END_ID, NUM_RESERVED, PADDING_ID, START_ID
+from ss_keras.tokens.tokenizer import Tokenizer
 
 SENTENCES = [
     "Ein Hund rennt über die Wiese.",
@@ -48,7 +49,7 @@ TEXTS = [
 
 
 def learn(kind, sentences=SENTENCES, **options):
-    return make_tokenizer(kind, sentences, len(sentences), **options)
+    return Tokenizer(make_vocabulary(kind, sentences, len(sentences), **options))
 
 
 def round_trip(tokenizer, texts):
@@ -93,7 +94,7 @@ def test_random_text_survives_the_round_trip(tokenizer):
 
 def test_no_text_gives_an_id_that_is_never_spoken(tokenizer):
     ids = set(tokenizer.tokenize(TEXTS).flat_values.numpy())
-    assert not ids & {END_ID, *tokenizer.unspoken_ids}
+    assert not ids & {END_ID, *tokenizer.suppressed_ids}
     assert max(ids) < tokenizer.vocabulary_size
 
 
@@ -237,7 +238,7 @@ def test_a_users_own_model_tokenizes_as_sentencepiece_does(options, tmp_path):
 
     assert (tokenizer.tokenize(texts) - NUM_RESERVED).to_list() == processor.encode(texts)
     assert round_trip(tokenizer, texts) == processor.decode(processor.encode(texts))
-    assert processor.eos_id() + NUM_RESERVED in tokenizer.unspoken_ids
+    assert processor.eos_id() + NUM_RESERVED in tokenizer.suppressed_ids
     with pytest.raises(ss_keras.InputError, match="no piece for the placeholder"):
         learn(path, placeholders=["{city}"])
 

@@ -15,7 +15,7 @@ from toy import toy_model
 import ss_keras
 from ss_keras import InputError, SentenceLoss
 from ss_keras.tokens import rewards
-from ss_keras.tokens.tokenizer import END_ID, START_ID
+from ss_keras.tokens.special_tokens import END_ID, START_ID
 
 
 def overlap(sample, reference):

@@ -78,4 +78,4 @@ def test_nothing_is_lost_and_no_row_changes_another(rows):
     ],
 )
 def test_only_a_corpus_of_single_sentences_gets_a_splitter(pairs, splits):
-    assert (Splitter.fitting(pairs) is not None) == splits
+    assert (Splitter.infer(pairs) is not None) == splits

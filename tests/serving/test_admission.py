@@ -13,7 +13,7 @@ import tensorflow as tf
 
 import ss_keras
 from ss_keras.serving.admission import MAX_WAITING
-from ss_keras.serving.export_format import read_manifest
+from ss_keras.serving.manifest import read_manifest
 from ss_keras.serving.publishing import verify
 from ss_keras.serving.queues import THREADS, Queues
 from ss_keras.serving.row_parts import MAX_ROWS
@@ -36,7 +36,7 @@ class Stalled:
 
         echo = tf.function(echo, [tf.TensorSpec([None], tf.string)], autograph=False)
         if pool != "whole":
-            function = self.queues.merged(name, echo, **limits)
+            function = self.queues.queued(name, echo, **limits)
         else:
             enqueue = self.queues.one_by_one(name, echo, echo.input_signature)
             function = tf.function(enqueue, echo.input_signature, autograph=False)

@@ -10,6 +10,7 @@ from ss_keras import InputError, Tokenizer
 from ss_keras.features.feature_batches import FeatureBatches
 from ss_keras.features.feature_spec import FeatureSpec
 from ss_keras.tokens.examples import Examples
+from ss_keras.training.batches import as_dataset
 
 ROWS = np.arange(6.0).reshape(2, 3)
 
@@ -66,7 +67,7 @@ def test_a_pass_has_each_row_once_in_a_few_shapes_and_a_long_row_widens_no_other
     rows = [*toy_features(400)[0], np.ones((900, 3))]
     targets = [np.int32([index + 3]) for index in range(len(rows))]
     batches = FeatureBatches(FeatureSpec((None, 3), "float32"), rows, targets)
-    dataset, seen, shapes = batches.dataset(5, 0, lambda: 0, multiple=2), [], []
+    dataset, seen, shapes = as_dataset(batches.source(5, multiple=2), 0, lambda: 0), [], []
     for x, y, weights in dataset.as_numpy_iterator():
         shapes.append(x["source"].shape)
         assert np.abs(x["source"]).sum((1, 2)).all()  # Batch normalisation meets no row of zeros.

@@ -43,7 +43,7 @@ def caller(model, decoding):
 
 @pytest.fixture(scope="module")
 def call(trained):
-    return caller(trained, Decoding(BEAM, LIMIT, length_penalty=0.5))
+    return caller(trained, Decoding(beam_size=BEAM, max_length=LIMIT, length_penalty=0.5))
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +51,7 @@ def call_untrained(corpus):
     """Its outputs are mostly stray bytes, and every weight reacts to padding."""
     subwords = {"source_vocabulary": "subwords", "target_vocabulary": "subwords"}
     model = toy_model(corpus, **subwords, rare_spaces="\t\u00a0")
-    return caller(randomize(model), Decoding(BEAM, LIMIT))
+    return caller(randomize(model), Decoding(beam_size=BEAM, max_length=LIMIT))
 
 
 def assert_sound(outputs, rows):
@@ -149,8 +149,11 @@ def test_fewer_rows_run_at_once_for_a_wide_beam_a_large_vocabulary_or_long_rows(
         model = SimpleNamespace(
             **dict.fromkeys(("encoder", "decoder"), SimpleNamespace(weights=[]))
         )
-        options, decoding = Architecture(max_length=1024), Decoding(beam_size, 1024)
-        tokenizers = [SimpleNamespace(vocabulary_size=vocabulary_size, unspoken_ids=())] * 2
+        options, decoding = (
+            Architecture(max_length=1024),
+            Decoding(beam_size=beam_size, max_length=1024),
+        )
+        tokenizers = [SimpleNamespace(vocabulary_size=vocabulary_size, suppressed_ids=())] * 2
         functions = Counting(model, tokenizers, options, decoding).functions
         return (
             functions["serving_default"](tf.constant(["ab " * words] * 300))["rows"].numpy().max()

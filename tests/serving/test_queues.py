@@ -107,7 +107,7 @@ def test_requests_that_meet_run_as_one_batch_only_if_asked(batch_requests, large
         return {"text": text, "batch": tf.fill(tf.shape(text), rows)}
 
     queues = Queues(batch_requests=batch_requests)
-    count = queues.merged("count", function_of_text(slow_count)).get_concrete_function()
+    count = queues.queued("count", function_of_text(slow_count)).get_concrete_function()
     requests = [[f"{caller} {row}".encode() for row in range(50)] for caller in range(32)]
     with ThreadPoolExecutor(len(requests)) as pool:
         replies = list(pool.map(lambda rows: count(tf.constant(rows)), requests))
@@ -118,20 +118,20 @@ def test_requests_that_meet_run_as_one_batch_only_if_asked(batch_requests, large
 @pytest.mark.parametrize("batch_requests", [False, True])
 def test_a_caller_queues_fewer_long_rows_at_a_time(batch_requests):
     sizes = function_of_text(lambda text: {"batch": tf.fill(tf.shape(text), tf.size(text))})
-    queued = Queues(batch_requests=batch_requests).merged("sizes", sizes, max_bytes=128)
+    queued = Queues(batch_requests=batch_requests).queued("sizes", sizes, max_bytes=128)
     reply = queued(tf.constant(["a" * 50] * 4 + [""] * 9))
     assert reply["batch"].numpy().tolist() == [2] * 4 + [9] * 9
 
 
 def test_a_signature_may_return_only_strings():
-    echo = Queues().merged("echo", function_of_text(lambda text: {"text": text}))
+    echo = Queues().queued("echo", function_of_text(lambda text: {"text": text}))
     assert echo(tf.constant(["a"]))["text"].numpy().tolist() == [b"a"]
 
 
 def test_a_reply_too_large_to_send_is_refused_before_it_is_made():
     wide = function_of_text(lambda text: {"attention": tf.zeros([tf.size(text), 1024, 1024])})
     with pytest.raises(tf.errors.InvalidArgumentError, match="at most 32 rows"):
-        Queues().merged("wide", wide)(tf.constant(["a"] * 33))
+        Queues().queued("wide", wide)(tf.constant(["a"] * 33))
 
 
 @pytest.mark.parametrize("name", ["serving_default", "score"])

@@ -8,13 +8,13 @@ import pytest
 from toy import toy_corpus, toy_model
 
 import ss_keras
-from ss_keras.callbacks import default_schedule
 from ss_keras.runs import building
 from ss_keras.runs.defaults import Defaults
 from ss_keras.runs.settings import Settings
 from ss_keras.schedules import Constant, Linear
 from ss_keras.text.presets import LITTLE_TEXT_PAIRS
-from ss_keras.training.metadata import origin_of
+from ss_keras.training import default_schedule
+from ss_keras.training.metadata import metadata_of
 from ss_keras.training.run import Run
 
 QUARTER, LATE = repr(Constant(0.25)), repr(Linear(0.85, start=0.6))
@@ -22,7 +22,7 @@ FALLING = Linear(0.0, initial=0.5, length=0.6, unit="run")
 
 
 def chosen(model, dataset=None):
-    return repr(default_schedule.choose(model, Run(origin=origin_of(dataset))).schedule)
+    return repr(default_schedule.choose(model, Run(metadata=metadata_of(dataset))).schedule)
 
 
 def of_the_command(defaults, **options):
@@ -36,8 +36,8 @@ def test_python_and_the_command_choose_alike_by_the_pairs_that_are_trained_on(pa
     corpus = toy_corpus(pairs)
     model = toy_model(corpus)
     assert chosen(model, model.make_dataset(corpus).prefetch(1)) == expected
-    assert of_the_command(Defaults.fitting(Settings(), corpus)) == expected
-    assert of_the_command(Defaults.fitting(Settings(), corpus, holds_out=True)) == QUARTER
+    assert of_the_command(Defaults.infer(Settings(), corpus)) == expected
+    assert of_the_command(Defaults.infer(Settings(), corpus, holds_out=True)) == QUARTER
 
 
 def test_a_mixed_dataset_counts_the_pairs_of_all_its_parts():
@@ -77,11 +77,11 @@ def test_frame_labels_have_their_own_and_other_tokens_the_late_one():
 def test_a_few_pairs_that_fine_tune_a_model_get_the_late_one(trained):
     few = toy_corpus(20)
     assert chosen(trained, trained.make_dataset(few)) == LATE
-    assert of_the_command(Defaults.fitting(Settings(init_from="old"), few)) == LATE
+    assert of_the_command(Defaults.infer(Settings(init_from="old"), few)) == LATE
 
 
 def test_an_option_means_the_same_on_little_text_and_a_stored_run_keeps_its_default():
-    defaults = Defaults.fitting(Settings(), toy_corpus(20))
+    defaults = Defaults.infer(Settings(), toy_corpus(20))
     assert of_the_command(defaults, feed="word_dropout") == QUARTER
     assert of_the_command(defaults, floor=0.9) == repr(Linear(0.9, start=0.6))
     assert of_the_command(defaults, decay_start=0.2) == repr(Linear(0.85, start=0.2))

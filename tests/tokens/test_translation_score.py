@@ -21,7 +21,7 @@ def test_every_epoch_logs_a_score_and_a_monitor_gets_a_new_one(
         return types.SimpleNamespace(**dict.fromkeys([*MONITORS, "length_ratio"], model.run.step))
 
     monkeypatch.setattr("ss_keras.tokens.translation_score.score", step_as_score)
-    monkeypatch.setattr(ss_keras.Seq2Seq, "write_for", lambda *_: [])
+    monkeypatch.setattr(ss_keras.Seq2Seq, "generate_texts", lambda *_: [])
     model = toy_model(corpus := toy_corpus(4))
     model.compile(run_eagerly=True)
     callbacks = [

@@ -13,6 +13,7 @@ from ss_keras.forecasting.histories import Histories
 from ss_keras.forecasting.moments import statistics
 from ss_keras.forecasting.series import Columns
 from ss_keras.forecasting.windows import Windows
+from ss_keras.training.batches import as_dataset
 
 HOURS = pd.date_range("2024-01-01", periods=20, freq="h")
 FRAME = pd.DataFrame({"a": np.arange(20), "b": np.arange(20.0) * 2}, HOURS)
@@ -331,7 +332,9 @@ def test_a_pass_has_each_usable_window_once(stride):
     windows = Windows(series, columns_of(series), 3, 2, stride)
 
     def one_pass(seed, number=0):
-        batches = windows.dataset(500, seed, lambda: number, multiple=4).as_numpy_iterator()
+        batches = as_dataset(
+            windows.source(500, multiple=4), seed, lambda: number
+        ).as_numpy_iterator()
         rows = [np.concatenate([x["history"], y], 1)[:, :, 0] for x, y in batches]
         assert seed is None or {len(batch) % 4 for batch in rows} == {0}
         return [row.tobytes() for row in np.concatenate(rows) if not np.isnan(row).all()]

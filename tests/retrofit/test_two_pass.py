@@ -314,7 +314,7 @@ def test_two_replicas_take_the_step_that_keras_takes_on_them():
         "tf.config.set_logical_device_configuration(cpu, two);"
         "import test_two_pass; test_two_pass.two_replicas()"
     )
-    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parent, check=True)
+    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[1], check=True)
 
 
 @pytest.mark.parametrize("method", ["compute_loss", "train_step"])
