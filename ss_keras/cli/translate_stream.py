@@ -52,7 +52,9 @@ class Translator:
         path = publishing.resolve(base)
         manifest = read_manifest(path)
         if manifest.get("kind") != TextManifest.kind:
-            raise InputError(f"{path} is a {manifest['kind']} export, and takes no text.")
+            raise InputError(
+                f"{path} is the export of a Forecaster or an EncoderDecoder, and takes no text."
+            )
         fixed = manifest["decoding"]
         name = "greedy" if (name, beam_size) == ("serving_default", 1) else name
         if name != "greedy" and beam_size not in (None, fixed["beam_size"]):

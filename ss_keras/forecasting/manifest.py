@@ -17,6 +17,7 @@ class _Columns(Part):
 
 class ForecastManifest(Manifest):
     kind = "forecast"
+    gives_nan = True
     model: _Model
     columns: _Columns
 

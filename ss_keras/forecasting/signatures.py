@@ -36,7 +36,7 @@ class ForecastSignatures:
             if columns.future_inputs:
                 places = [self._future.index(name) for name in columns.future_inputs]
                 x["future_inputs"] = tf.gather(x["future_inputs"], places, axis=2)
-            return {"forecast": network.unroll(x)}
+            return {"forecast": network.forecast(x)}
 
         self.function = tf.function(forecast, specs, autograph=False)
 

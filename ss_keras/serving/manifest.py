@@ -34,6 +34,7 @@ class Manifest(Part):
     """A subclass describes the exports of one `kind`, and what their replies must hold."""
 
     kind: ClassVar[str | None]
+    gives_nan: ClassVar[bool] = False  # for a row that it cannot read
     format_version: int
     signatures: Annotated[list[str], pydantic.Field(min_length=1)]
     libraries: Libraries

@@ -42,9 +42,11 @@ def check(path: str) -> None:
             with _blaming(f"the warm-up request for {name} fails"):
                 alone = call(name, inputs)
             with _blaming(f"the signature {name} fails"):
-                together = _checked_reply(call, name, tf.nest.map_structure(_with_odd_rows, inputs))
+                _check_reply(alone, len(next(iter(inputs.values()))))
+                together = call(name, {key: _with_odd_rows(x) for key, x in inputs.items()})
+                _check_reply(together, 1 + len(_ODD_TEXTS), manifest.gives_nan)
                 manifest.check_replies(name, alone, together)
-                _checked_reply(call, name, {key: x[:0] for key, x in inputs.items()})
+                _check_reply(call(name, {key: x[:0] for key, x in inputs.items()}), 0)
     if cold := set(manifest.signatures) - {name for name, _ in requests}:
         raise Fault(f"it has no warm-up request for {min(cold)}.")
 
@@ -144,14 +146,15 @@ def _with_odd_rows(usual: np.ndarray) -> np.ndarray:
     return np.concatenate([usual[:1], np.broadcast_to(odd, (3, *usual.shape[1:]))])
 
 
-def _checked_reply(call: Callable[[str, Arrays], Arrays], name: str, inputs: Arrays) -> Arrays:
+def _check_reply(outputs: Arrays, rows: int, may_be_nan: bool = False) -> None:
     """Each output has a row for each input, of finite numbers or of valid UTF-8."""
-    outputs, rows = call(name, inputs), len(next(iter(inputs.values())))
     for key, output in outputs.items():
         if output.shape[:1] != (rows,):
             raise ValueError(f"it has no output {key} with a row for each input.")
-        if output.dtype.kind == "f" and not np.isfinite(output).all():
+        if (
+            output.dtype.kind == "f"
+            and not (np.isfinite(output) | np.isnan(output) & may_be_nan).all()
+        ):
             raise ValueError(f"its output {key} is not finite.")
         for text in output.flat if output.dtype == object else ():
             text.decode()
-    return outputs

@@ -40,11 +40,11 @@ def test_the_export_equals_python(call):
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, 0.0, 5.0, 1.7e308, [[1e308], [-1e308]] * 3])
-def test_an_awkward_row_gets_a_finite_forecast_and_changes_no_other(call, value):
+def test_an_awkward_row_gets_nan_only_if_it_is_empty_and_changes_no_other(call, value):
     history, future = HISTORY[:3].copy(), FUTURE[:3].copy()
     history[1], future[1] = value, np.ravel(value)[0]
     found = call(history, future)
-    assert np.isfinite(found).all()
+    assert (np.isfinite(found[1]) == np.isfinite(value).all()).all()
     np.testing.assert_array_equal(found[::2], call(HISTORY[:3], FUTURE[:3])[::2])
 
 
