@@ -14,6 +14,7 @@ from toy import toy_corpus, toy_model
 
 from ss_keras.ops import scan
 
+pytest.register_assert_rewrite("conformance")
 # Tracing makes objects by the million, and at the usual threshold Python keeps scanning them all.
 gc.freeze()
 gc.set_threshold(50_000)

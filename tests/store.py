@@ -1,11 +1,13 @@
 """Makes the tiny files that test_stored.py opens, and records what they answer.
 
-    python tests/store.py tests/stored/NAME
+    python tests/store.py tests/stored/NAME [TASK ...]
 
 Run it once for a release that changes a stored format. Never change a folder that was released.
+Each other task has a store_*.py in its own folder of tests, with a `FOLDER` and a `main`.
 """
 
 import json
+import runpy
 import shutil
 import sys
 import tempfile
@@ -13,18 +15,17 @@ from pathlib import Path
 
 import keras
 import numpy as np
-import pandas as pd
+import pytest
 from toy import command, randomize, toy_corpus, toy_files, toy_model
-from toy_features import speech_encoder, words
 
 import ss_keras
 from ss_keras import feeding, schedules
 from ss_keras.callbacks import checkpoint_file
 from ss_keras.runs import run_folder
 from ss_keras.runs.compare import comparison
-from ss_keras.serving import export_format
 from ss_keras.text import presets, signatures
 
+STORED = Path(__file__).parent / "stored"
 LINES = ["eins zwei", "fünf", "acht sieben drei eins", "", "neun ☃"]
 TOKENS = np.array([[1, 4, 3, 5], [1, 6, 0, 0]], "int32")
 # Everything else is a default, so a release that changes one must still resume this run.
@@ -40,17 +41,6 @@ VERSIONS = {
     "export": signatures.FORMAT_VERSION,
     "comparison": comparison.FORMAT_VERSION,
 }
-FORECASTER_VERSIONS = {
-    "model": ss_keras.Forecaster.format_version,
-    "export": export_format.FORMAT_VERSION,
-}
-RETROFIT_VERSIONS = {"two passes": ss_keras.retrofit.two_pass.FORMAT_VERSION}
-ENCODER_VERSIONS = {
-    "model": ss_keras.EncoderDecoder.format_version,
-    "export": export_format.FORMAT_VERSION,
-}
-FRAMES = np.float32(np.arange(24).reshape(2, 4, 3) % 5)
-VALUES = np.float32([[[0.5, 0], [2, 1], [-1, 0]]])
 
 
 def logits(model):
@@ -90,102 +80,17 @@ def compare(folder):
     return ss_keras.compare(*data, folder, recipes, seeds=1, xla=False, **sizes)
 
 
-def series():
-    """Whole numbers, which are the same on every machine."""
-    steps = np.arange(24)
-    columns = {"a": steps * 7 % 11, "b": steps % 4, "past": steps % 3, "future": steps % 5}
-    return pd.DataFrame(columns, pd.date_range("2024-01-01", periods=24, freq="h"))
+def stored_folders(name):
+    """Every release's folder of this name, as parameters of a test."""
+    return [pytest.param(path, id=path.parent.name) for path in sorted(STORED.glob(f"*/{name}"))]
 
 
-def fit_forecaster(folder, epochs):
-    roles = {"past_inputs": "past", "future_inputs": "future"}
-    model = ss_keras.Forecaster.from_series(series(), 4, 3, units=4, **roles)
-    model.compile(run_eagerly=True)
-    callbacks = [ss_keras.ScheduledSampling(), ss_keras.Checkpoint(folder / "run")]
-    model.fit(model.make_dataset(series()), epochs=epochs, callbacks=callbacks, verbose=0)
-    return model
+def stored_versions(name):
+    """The format versions that the folders of this name were stored in."""
+    return [json.loads(x.read_text())["versions"] for x in STORED.glob(f"*/{name}/expected.json")]
 
 
-def forecasts(model):
-    return model.forecast(series()[:4], series()).to_numpy().tolist()
-
-
-def store_forecaster(folder):
-    model = fit_forecaster(folder, EPOCHS)
-    values = keras.Input((None, 2))
-    cell = ss_keras.ScheduledSamplingValueCell(keras.layers.LSTMCell(3), 1)
-    own = randomize(keras.Model(values, keras.layers.RNN(cell)(values)))
-    model.save(folder / "model.keras")
-    own.save(folder / "own.keras")
-    ss_keras.publish(model, folder / "export")
-    expected = {
-        "versions": FORECASTER_VERSIONS,
-        "forecasts": forecasts(model),
-        "own": own(VALUES).numpy().tolist(),
-    }
-    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
-
-
-def trained_layers():
-    embedding = keras.layers.Embedding(7, 3, mask_zero=True)
-    gru = keras.layers.GRU(4, return_sequences=True)
-    dense = keras.layers.Dense(7, "softmax")
-    tokens = keras.Input((None,), dtype="int32", name="decoder_input")
-    model = keras.Model({"decoder_input": tokens}, dense(gru(embedding(tokens))))
-    return randomize(model), (embedding, gru, dense)
-
-
-def fit_two_pass(folder, epochs):
-    trainer, loss = ss_keras.TwoPass(trained_layers()[0], seed=2), "sparse_categorical_crossentropy"
-    trainer.compile("adam", loss, feed=feeding.Sample(0.7), run_eagerly=True)
-    sampling = ss_keras.ScheduledSampling(schedules.Constant(0.5))
-    callbacks = [sampling, ss_keras.Checkpoint(folder / "run")]
-    trainer.fit({"decoder_input": TOKENS}, TOKENS, epochs=epochs, callbacks=callbacks, verbose=0)
-    return trainer
-
-
-def store_retrofit(folder):
-    trainer, tokens = fit_two_pass(folder, EPOCHS), keras.Input((None,), dtype="int32")
-    cell = ss_keras.ScheduledSamplingCell.from_layers(*trained_layers()[1])
-    inputs = keras.ops.stack([tokens, ss_keras.SamplingFlags(0.5)(tokens)], axis=-1)
-    own = keras.Model(tokens, keras.layers.RNN(cell, return_sequences=True)(inputs))
-    own.save(folder / "cell.keras")
-    expected = {
-        "versions": RETROFIT_VERSIONS,
-        "two passes": trainer({"decoder_input": TOKENS}).numpy()[:, -1].tolist(),
-        "cell": logits(own),
-    }
-    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
-
-
-def fit_encoder(folder, epochs, aligned):
-    sizes = {"units": 4, "embedding_dim": 4, "max_length": 4}
-    cell = keras.layers.LSTMCell(4) if aligned else None
-    model = ss_keras.EncoderDecoder(speech_encoder(), words(), aligned=aligned, cell=cell, **sizes)
-    model.compile(run_eagerly=True)
-    dataset = model.make_dataset(FRAMES, ["red blue", "green red"])
-    callbacks = [ss_keras.ScheduledSampling(), ss_keras.Checkpoint(folder / f"run-{aligned}")]
-    model.fit(dataset, epochs=epochs, callbacks=callbacks, verbose=0)
-    return model
-
-
-def frame_logits(model):
-    return model({"source": FRAMES, "decoder_input": TOKENS[:, :2]}).numpy()[:, -1, :7].tolist()
-
-
-def store_encoder(folder):
-    models = [fit_encoder(folder, EPOCHS, aligned) for aligned in (False, True)]
-    ss_keras.publish(models[1], folder / "export")
-    expected = {
-        "versions": ENCODER_VERSIONS,
-        "logits": list(map(frame_logits, models)),
-        "labels": models[1].generate(FRAMES),
-    }
-    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
-
-
-def main(folder):
-    folder.mkdir(parents=True)
+def store_text(folder):
     corpus = toy_corpus()
     model = toy_model(corpus, embedding_dim=16, units=16)
     model.compile(feed=feeding.Sample(0.7))
@@ -226,10 +131,18 @@ def main(folder):
         },
     }
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")
-    store_forecaster(folder / "forecaster")
-    store_retrofit(folder / "retrofit")
-    store_encoder(folder / "encoder")
+
+
+def main(folder, *tasks):
+    folder.mkdir(parents=True, exist_ok=bool(tasks))
+    if not tasks or "text" in tasks:
+        store_text(folder)
+    for path in sorted(STORED.parent.glob("*/store_*.py")):
+        if not tasks or path.parent.name in tasks:
+            task = runpy.run_path(str(path))
+            (folder / task["FOLDER"]).mkdir()
+            task["main"](folder / task["FOLDER"])
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), *sys.argv[2:])

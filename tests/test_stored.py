@@ -8,9 +8,18 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-import store
 import tensorflow as tf
-from store import EPOCHS, LINES, SENTENCE_STEPS, TRAIN, VERSIONS, compare, logits
+from store import (
+    EPOCHS,
+    LINES,
+    SENTENCE_STEPS,
+    STORED,
+    TRAIN,
+    VERSIONS,
+    compare,
+    logits,
+    stored_versions,
+)
 from toy import assert_same_weights, command, metrics, toy_files
 
 from ss_keras.callbacks import checkpoint_file
@@ -18,13 +27,6 @@ from ss_keras.runs import runner
 from ss_keras.text import presets
 from ss_keras.text.loading import load_model
 from ss_keras.training.learning_rate import RateCurve
-
-STORED = Path(__file__).parent / "stored"
-KINDS = {
-    "forecaster": store.FORECASTER_VERSIONS,
-    "retrofit": store.RETROFIT_VERSIONS,
-    "encoder": store.ENCODER_VERSIONS,
-}
 
 
 @pytest.fixture(params=sorted(path.parent.name for path in STORED.glob("*/expected.json")))
@@ -43,14 +45,13 @@ def expected(stored):
 
 
 def test_todays_formats_have_their_files():
-    for folder, versions in {".": VERSIONS, **KINDS}.items():
-        recorded = [json.loads(x.read_text()) for x in STORED.glob(f"*/{folder}/expected.json")]
-        assert versions in [expected["versions"] for expected in recorded]
+    assert VERSIONS in stored_versions(".")
 
 
 def test_every_keras_file_gives_its_logits(stored, expected):
+    other_tasks = [path.parent.name for path in stored.glob("*/expected.json")]
     files = {str(path.relative_to(stored)) for path in stored.rglob("*.keras")}
-    files = {name for name in files if name.split("/")[0] not in KINDS}
+    files = {name for name in files if name.split("/")[0] not in other_tasks}
     assert files == expected["logits"].keys()
     for name, values in expected["logits"].items():
         opened = keras.saving.load_model(stored / name)
@@ -163,67 +164,3 @@ def monitored_by_rows(path):
     with zipfile.ZipFile(path, "w") as archive:
         for name, content in members.items():
             archive.writestr(name, change(content) if name.endswith(".json") else content)
-
-
-@pytest.mark.parametrize("path", sorted(STORED.glob("*/forecaster")), ids=lambda x: x.parent.name)
-def test_a_forecaster_opens_serves_and_resumes(path, tmp_path):
-    folder = shutil.copytree(path, tmp_path / "forecaster")
-    expected = json.loads((folder / "expected.json").read_text())
-    model, own = (keras.saving.load_model(folder / f"{x}.keras") for x in ("model", "own"))
-    np.testing.assert_allclose(own(store.VALUES), expected["own"], atol=1e-4)
-    assert command("verify", folder / "export") == 0
-    rows = tf.constant(store.series().to_numpy("float64")[None])
-    export = tf.saved_model.load(folder / "export/1")
-    served = export.signatures["serving_default"](
-        history=rows[:, :4], future_inputs=rows[:, 4:7, 3:]
-    )
-    resumed = store.fit_forecaster(folder, EPOCHS)
-    for found in (store.forecasts(model), served["forecast"][0], store.forecasts(resumed)):
-        np.testing.assert_allclose(found, expected["forecasts"], atol=1e-4)
-    model.save(folder / "again.keras")
-    again = keras.saving.load_model(folder / "again.keras")
-    assert store.forecasts(again) == store.forecasts(model)
-    assert int(store.fit_forecaster(folder, EPOCHS + 1).optimizer.iterations) == EPOCHS + 1
-
-
-def test_a_forecaster_of_format_1_keeps_its_scaling_and_its_loss():
-    """The figures are those of the release that stored it."""
-    model = keras.saving.load_model(STORED / "2/forecaster/model.keras")
-    series = store.series().astype(float)
-    series.iloc[2], series["b"] = 999, series.b / 1000
-    # EarlyStopping's best weights, in a checkpoint of that format, lack the newest weight.
-    model.set_weights([x.numpy() for x in model.weights if x.name != "seen"])
-    found = model.forecast(series[:4], series).to_numpy()[-1]
-    loss = model.train_step(next(iter(model.make_dataset(series, shuffle=False))))["loss"]
-    np.testing.assert_allclose([*found, loss], [8.89113, 0.0180604, 6.12618], rtol=1e-4)
-
-
-@pytest.mark.parametrize("path", sorted(STORED.glob("*/retrofit")), ids=lambda x: x.parent.name)
-def test_a_retrofitted_cell_opens_and_a_two_pass_run_resumes(path, tmp_path):
-    folder = shutil.copytree(path, tmp_path / "retrofit")
-    expected = json.loads((folder / "expected.json").read_text())
-    own = keras.saving.load_model(folder / "cell.keras")
-    np.testing.assert_allclose(logits(own), expected["cell"], atol=1e-4)
-    opened = keras.saving.load_model(folder / "run/checkpoint.keras")
-    assert opened.feed.temperature == 0.7
-    for trainer in (opened, store.fit_two_pass(folder, EPOCHS)):
-        found = trainer.model({"decoder_input": store.TOKENS})[:, -1]
-        np.testing.assert_allclose(found, expected["two passes"], atol=1e-5)
-    assert int(store.fit_two_pass(folder, EPOCHS + 1).optimizer.iterations) == EPOCHS + 1
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("path", sorted(STORED.glob("*/encoder")), ids=lambda x: x.parent.name)
-def test_an_own_encoder_opens_serves_and_resumes(path, tmp_path):
-    folder = shutil.copytree(path, tmp_path / "encoder")
-    expected = json.loads((folder / "expected.json").read_text())
-    for aligned in (False, True):
-        opened = keras.saving.load_model(folder / f"run-{aligned}/checkpoint.keras")
-        for model in (opened, store.fit_encoder(folder, EPOCHS, aligned)):
-            found = store.frame_logits(model)
-            np.testing.assert_allclose(found, expected["logits"][aligned], atol=1e-4)
-    assert int(store.fit_encoder(folder, EPOCHS + 1, True).optimizer.iterations) == EPOCHS + 1
-    assert command("verify", folder / "export") == 0
-    export = tf.saved_model.load(folder / "export/1")
-    labels = export.signatures["serving_default"](features=store.FRAMES)["text"].numpy()
-    assert [line.decode() for line in labels] == expected["labels"]

@@ -1,4 +1,4 @@
-"""The text model against independent equations. test_conformance.py has its identities."""
+"""The text model against independent equations. conformance.py has its identities."""
 
 import keras
 import numpy as np
