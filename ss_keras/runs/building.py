@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import tensorflow as tf
+
 from ss_keras import feeding, schedules
 from ss_keras.runs import run_folder
 from ss_keras.runs.defaults import Defaults
@@ -42,12 +44,23 @@ def new_model(settings: Settings, defaults: Defaults, corpus: Corpus) -> Seq2Seq
     options = {**defaults.model, **settings.given("seed", *SHAPE, *ADJUSTABLE, *VOCABULARY)}
     options["dtype"] = PRECISIONS[settings.precision]
     if not settings.init_from:
+        # The run's recorded defaults hold, so `from_corpus` is left nothing to infer.
+        network = {**defaults.model, **settings.given(*SHAPE, *ADJUSTABLE)}
+        chosen = architecture.Architecture.create(**network)
+        for name in ("embedding_dim", "units", *architecture.DROPOUTS):
+            options[name] = getattr(chosen, name)
         return Seq2Seq.from_corpus(corpus, placeholders=options.pop("placeholder", ()), **options)
     if "dropout" in options:
         options |= dict.fromkeys(architecture.DROPOUTS, options.pop("dropout"))
     model = load_model(run_folder.model_path(settings.init_from), **options)
     model.sampling_flags.reset_counts()  # Schedules over batches and tokens start again.
     return model
+
+
+def dataset(model: Seq2Seq, settings: Settings, corpus: Corpus) -> tf.data.Dataset:
+    """`make_dataset`, with the run's recorded batch size and no inferred one."""
+    sizes = {"batch_tokens": settings.batch_tokens, "batch_size": settings.batch_size}
+    return model.as_dataset(model.batches(corpus, **sizes), corpus, **sizes, shuffle=True)
 
 
 def compile_model(

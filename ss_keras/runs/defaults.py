@@ -1,39 +1,17 @@
 """What a run takes where no option says. It is recorded, so that a resume keeps it."""
 
 import dataclasses
-import math
-import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ss_keras.runs.settings import LENGTHS, Settings
-from ss_keras.text import corpus_defaults, presets
-from ss_keras.tokens import scoring, significance, text_kind
+from ss_keras.text import corpus_defaults, presets, training_defaults
+from ss_keras.tokens import significance, text_kind
 from ss_keras.tokens.corpus import Corpus
 from ss_keras.tokens.optimizers import FINE_TUNING
 
-_EPOCHS, _MOST_EPOCHS = 12, 60
-# For so few words that a model learns them by heart. Heavy sampling and dropout slow the learning.
-_LITTLE_TEXT_EPOCHS, _LITTLE_TEXT_BATCHES, _LITTLE_TEXT_DROPOUT = 200, 10, 0.45
-# The target tokens that a run on little text needs. Spelling takes some 1,500 batches to learn,
-# but on 2,000 sentences, four times this many gained nothing.
-_LEAST_TOKENS = {"characters": 1_650_000, "symbols": 1_650_000, "subwords": 400_000}
-_COUNT_TOKENS: dict[str, Callable[[str], float]] = {
-    "characters": len,
-    "symbols": scoring.count_words,
-    "subwords": lambda text: max(1.3 * scoring.count_words(text), len(text) / 5),
-}
 _STEPS_BETWEEN_SCORES = 125
-# On a thousand words it scores about as well as the usual width, in under half the time.
-_NARROW = {"embedding_dim": 64, "units": 128}
 _ONE_IN, _MOST_HELD_OUT = 20, 1000  # of the sources are held out
-_FINE_TUNING_ROWS = 32
-# Fine-tuning needs some 120 batches, which is this many pairs with those that are held out.
-_FINE_TUNING_PAIRS = 4800
-
-
-def _epochs_for(wanted: float) -> int:
-    return min(_MOST_EPOCHS, max(_EPOCHS, round(wanted)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +23,7 @@ class Defaults:
     sampling: Mapping[str, Any] = dataclasses.field(default_factory=presets.LATE_SCHEDULE.copy)
     # In place of `sampling`, unless an option changes that one's floor or start.
     whole_sampling: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    epochs: int = _EPOCHS
+    epochs: int = training_defaults.EPOCHS
     validate_every: int | None = None
     monitor: str = "bleu"
     batch_size: int | None = None
@@ -59,48 +37,34 @@ class Defaults:
     @classmethod
     def infer(cls, settings: Settings, corpus: Corpus, holds_out: bool = False) -> "Defaults":
         """For a new run on `corpus`, from which it may have to hold its validation pairs out."""
-        sample = corpus.sample(text_kind.SAMPLE_PAIRS)
-        targets = [target for _, target in sample]
         preset = presets.PRESETS[settings.preset or "default"]
-        defaults = cls(preset.run, monitor=text_kind.infer_monitor(targets))
+        monitor = text_kind.infer_monitor([x for _, x in corpus.sample(text_kind.SAMPLE_PAIRS)])
         if settings.init_from:
-            return dataclasses.replace(
-                defaults,
-                epochs=_epochs_for(_FINE_TUNING_PAIRS / len(corpus)),
-                # The usual 25 batches an epoch would have fewer.
-                batch_size=_FINE_TUNING_ROWS if len(corpus) < 25 * _FINE_TUNING_ROWS else None,
+            return cls(
+                preset.run,
+                monitor=monitor,
                 optimizer=FINE_TUNING,
                 optimizer_takes_rate=True,
                 scores_start=True,
                 least_held_out=significance.FEW_ROWS,
+                **training_defaults.for_fine_tuning(corpus)._asdict(),
             )
         given = settings.source_vocabulary, settings.target_vocabulary
-        _, kind = corpus_defaults.vocabulary_kinds(
+        _, vocabulary = corpus_defaults.vocabulary_kinds(
             corpus, preset, given, bool(settings.shared_vocabulary), settings.vocabulary_size
         )
-        kind = kind if kind in _COUNT_TOKENS else "subwords"  # It is a SentencePiece file.
-        tokens = len(corpus) * (statistics.fmean(map(_COUNT_TOKENS[kind], targets)) + 1)
-        epochs = _epochs_for(_LEAST_TOKENS[kind] / tokens)
-        is_small = epochs == _MOST_EPOCHS
-        scores_less_often = is_small and not settings.given(*LENGTHS)
-        has_few_words = is_small and kind != "subwords" and preset.follows_data
-        trained_on = len(corpus) - holds_out * (len(corpus) // _ONE_IN)
-        is_little = trained_on <= presets.LITTLE_TEXT_PAIRS
-        defaults = dataclasses.replace(
-            defaults,
+        kind, has_length = training_defaults.kind_of(vocabulary), bool(settings.given(*LENGTHS))
+        held_out = len(corpus) // _ONE_IN if holds_out else 0
+        chosen = training_defaults.for_new_model(corpus, preset, kind, held_out, has_length)
+        is_little = training_defaults.is_little_text(len(corpus) - held_out)
+        scores_less_often = chosen.is_small_corpus and not has_length
+        return cls(
+            preset.run,
+            monitor=monitor,
             whole_sampling=presets.LITTLE_TEXT_SCHEDULE if is_little else {},
-            model=_NARROW if has_few_words else {},
-            epochs=epochs,
             validate_every=_STEPS_BETWEEN_SCORES if scores_less_often else None,
             keeps_latest=holds_out and len(corpus) <= _ONE_IN * significance.FEW_ROWS,
-        )
-        if not (is_little and has_few_words) or settings.given(*LENGTHS):
-            return defaults
-        return dataclasses.replace(
-            defaults,
-            model={**_NARROW, "dropout": _LITTLE_TEXT_DROPOUT},
-            epochs=_LITTLE_TEXT_EPOCHS,
-            batch_size=math.ceil(trained_on / _LITTLE_TEXT_BATCHES),
+            **chosen._asdict(),
         )
 
     def fill(self, settings: Settings) -> Settings:

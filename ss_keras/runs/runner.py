@@ -71,7 +71,7 @@ def train(
             else:
                 model = building.new_model(settings, defaults, corpus)
             building.compile_model(model, settings, defaults)
-        dataset = model.make_dataset(corpus, **settings.given("batch_tokens", "batch_size"))
+        dataset = building.dataset(model, settings, corpus)
         if is_chief:
             run_folder.write_manifest(folder, manifest)
         size = sum(weight.numpy().size for weight in model.trainable_weights)

@@ -22,22 +22,13 @@ _SHARED_KINDS = ("symbols", "characters", "subwords")
 def tokenizers(
     corpus: Corpus,
     sample: list[tuple[str, str]],
-    preset: Preset,
     kinds: tuple[Any, Any],
     is_shared: bool,
     size: int | None,
     placeholders: Sequence[str],
 ) -> tuple[Tokenizer, Tokenizer]:
-    """The source's and the target's, from a `sample`. A kind of None is left to the preset."""
+    """The source's and the target's, from a `sample`."""
     sources, targets = map(list, zip(*sample, strict=True))
-    if None in kinds:
-        kinds = vocabulary_kinds(corpus, preset, kinds, is_shared, size)
-        if preset.follows_data and not size:
-            log.log(
-                logging.INFO if set(kinds) == {"subwords"} else logging.WARNING,
-                f"The vocabularies follow the text: {kinds[0]} for the source, and {kinds[1]} for "
-                "the target.",
-            )
     (source, target), rest = kinds, (len(corpus), size, placeholders)
     if not is_shared:
         models = make_vocabulary(source, sources, *rest), make_vocabulary(target, targets, *rest)
@@ -51,12 +42,19 @@ def tokenizers(
     return shared, shared
 
 
+def log_kinds(source: Any, target: Any) -> None:
+    log.log(
+        logging.INFO if source == target == "subwords" else logging.WARNING,
+        f"The vocabularies follow the text: {source} for the source, and {target} for the target.",
+    )
+
+
 def vocabulary_kinds(
     corpus: Corpus, preset: Preset, given: tuple[Any, Any], is_shared: bool, size: int | None
 ) -> tuple[Any, Any]:
     """The source's and the target's: as `given`, or else as the preset or the text asks."""
     source, target = preset.source_vocabulary, preset.target_vocabulary
-    if preset.follows_data and not size:
+    if None in given and preset.follows_data and not size:
         sample = corpus.sample(text_kind.SAMPLE_PAIRS)
         source, target = text_kind.infer_vocabularies(sample, len(corpus))
         if is_shared:

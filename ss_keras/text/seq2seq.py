@@ -12,7 +12,15 @@ import tensorflow as tf
 
 from ss_keras import schedules
 from ss_keras.errors import MAX_SEED, InputError, check_number, log, plain
-from ss_keras.text import batching, corpus_defaults, migrations, presets, spaces, translating
+from ss_keras.text import (
+    batching,
+    corpus_defaults,
+    migrations,
+    presets,
+    spaces,
+    training_defaults,
+    translating,
+)
 from ss_keras.text.architecture import Architecture
 from ss_keras.text.parts import text_parts
 from ss_keras.text.sentences import Splitter
@@ -25,6 +33,7 @@ from ss_keras.tokens.learn_vocabulary import SAMPLE_SIZE
 from ss_keras.tokens.sequence_model import SequenceModel
 from ss_keras.tokens.tokenizer import Tokenizer
 from ss_keras.training import id_checks, metadata
+from ss_keras.training.batches import Source
 from ss_keras.training.default_schedule import Default
 from ss_keras.training.run import Run
 from ss_keras.training.served_model import layer_arguments
@@ -34,6 +43,7 @@ LITTLE_TEXT = Default(
     schedules.Constant(presets.LITTLE_TEXT_SCHEDULE["floor"]),
     "is 0.25 throughout",
 )
+_ORIGIN = ("target_kind", "first_corpus")
 
 
 @keras.saving.register_keras_serializable("ss_keras")
@@ -42,7 +52,7 @@ class Seq2Seq(SequenceModel):
 
     >>> model = Seq2Seq.from_corpus(corpus)
     >>> model.compile()
-    >>> model.fit(model.make_dataset(corpus), epochs=12, callbacks=[ScheduledSampling()])
+    >>> model.fit(model.make_dataset(corpus), callbacks=[ScheduledSampling()])
     >>> model.translate(["Ein Hund rennt."])
 
     Args:
@@ -60,6 +70,9 @@ class Seq2Seq(SequenceModel):
 
     format_version = 2
     splitter: Splitter | None = None
+    # What `make_dataset` and `fit` choose their defaults by.
+    target_kind = "subwords"
+    first_corpus: str | None = None  # the summary of the pairs that it was first trained on
     _adapted_to: Any = None
 
     def __init__(
@@ -105,7 +118,8 @@ class Seq2Seq(SequenceModel):
             shared_vocabulary: Learns one vocabulary from both sides.
             vocabulary_size: The most ids a side. By default it follows the size of the corpus.
             placeholders: Strings such as `"{name}"` that stay one token.
-            **options: The arguments of `Seq2Seq`.
+            **options: The arguments of `Seq2Seq`. By default, a small corpus of words gets half
+                the width, and one of up to 200 words a dropout of 0.45.
 
         Returns:
             An untrained model. Call `compile` next.
@@ -116,15 +130,22 @@ class Seq2Seq(SequenceModel):
         layer_arguments(network)
         preset = presets.preset_named(Architecture.create(**network).preset)
         sample = corpus.sample(SAMPLE_SIZE)
-        kinds = source_vocabulary, target_vocabulary
-        tokenizers = corpus_defaults.tokenizers(
-            corpus, sample, preset, kinds, shared_vocabulary, vocabulary_size, placeholders
+        given = source_vocabulary, target_vocabulary
+        kinds = corpus_defaults.vocabulary_kinds(
+            corpus, preset, given, shared_vocabulary, vocabulary_size
         )
+        if None in given and preset.follows_data and not vocabulary_size:
+            corpus_defaults.log_kinds(*kinds)
+        tokenizers = corpus_defaults.tokenizers(
+            corpus, sample, kinds, shared_vocabulary, vocabulary_size, placeholders
+        )
+        target_kind = training_defaults.kind_of(kinds[1])
+        options = {**training_defaults.for_new_model(corpus, preset, target_kind).model, **options}
         options.setdefault("rare_spaces", spaces.rare_spaces([source for source, _ in sample]))
         if "max_length_ratio" not in {**preset.network, **options}:
             options["max_length_ratio"] = corpus_defaults.length_ratio(sample, tokenizers)
         model = cls(*tokenizers, **options)
-        model.splitter = Splitter.infer(sample)
+        model.splitter, model.target_kind = Splitter.infer(sample), target_kind
         return model
 
     @property
@@ -147,7 +168,8 @@ class Seq2Seq(SequenceModel):
             corpus: The pairs. Those longer than the model's `max_length` are skipped and reported.
             batch_tokens: About how many target tokens a batch holds, over all replicas. By default
                 the preset's (usually 1,100) for each replica, and fewer for a small corpus.
-            batch_size: A number of pairs instead. The `paddle` preset's default is 32.
+            batch_size: A number of pairs instead. By default a tenth of a corpus of up to 200
+                words, and 32 to fine-tune on under 800 pairs or with the `paddle` preset.
             shuffle: Shuffles the whole corpus, in an order that follows from the model's seed and
                 from how many batches it has been trained on.
 
@@ -160,16 +182,33 @@ class Seq2Seq(SequenceModel):
         rows = check_number("batch_size", batch_size, 1, whole=True, optional=True)
         if tokens and rows:
             raise InputError("Give `batch_tokens` or `batch_size`, not both.")
-        a, replicas = self.architecture, self.distribute_strategy.num_replicas_in_sync
-        sizes = (a.usual_batch_tokens, tokens, None if tokens else rows or a.usual_batch_size)
-        batches = batching.Batches(
-            corpus, self._tokenizers, a.max_length, *sizes, replicas, a.rare_spaces
+        # A trained model of an earlier release keeps its batches, so that its run resumes exactly.
+        infers = not (tokens or rows) and (self.first_corpus or not self.is_trained)
+        batches = self.batches(
+            corpus, tokens, self._defaults(corpus).batch_size if infers else rows
         )
         asked = {"batch_tokens": tokens, "batch_size": rows, "shuffle": plain(shuffle)}
-        return self.as_dataset(batches.source(), corpus, **asked)
+        return self.as_dataset(batches, corpus, **asked)
+
+    def batches(self, corpus: Corpus, batch_tokens: int | None, batch_size: int | None) -> Source:
+        """The batches of `make_dataset`. With no size given, they are the preset's."""
+        a, replicas = self.architecture, self.distribute_strategy.num_replicas_in_sync
+        rows = None if batch_tokens else batch_size or a.usual_batch_size
+        sizes = a.max_length, a.usual_batch_tokens, batch_tokens, rows, replicas
+        return batching.Batches(corpus, self._tokenizers, *sizes, a.rare_spaces).source()
+
+    def _defaults(self, corpus: Corpus) -> training_defaults.TrainingDefaults:
+        if self.is_trained and corpus.summary != self.first_corpus:
+            return training_defaults.for_fine_tuning(corpus)
+        preset = presets.preset_named(self.architecture.preset)
+        defaults = training_defaults.for_new_model(corpus, preset, self.target_kind)
+        return defaults._replace(epochs=preset.run.get("epochs", defaults.epochs))
+
+    def default_epochs(self, data: Any) -> int:
+        return self._defaults(data).epochs
 
     def default_schedule(self, run: Run) -> Default | None:
-        if not (run.metadata and run.metadata.size <= presets.LITTLE_TEXT_PAIRS):
+        if not (run.metadata and training_defaults.is_little_text(run.metadata.size)):
             return None
         if run.stored_identity:  # A resumed run keeps the schedule that it began with.
             return (
@@ -184,6 +223,8 @@ class Seq2Seq(SequenceModel):
 
     def adapt_to(self, data: Any) -> None:
         """A model that is fine-tuned on paragraphs is then given them whole."""
+        if isinstance(data, Corpus) and not self.is_trained:
+            self.first_corpus = data.summary
         if self.splitter and isinstance(data, Corpus) and data.summary != self._adapted_to:
             self._adapted_to = data.summary
             sources = [source for source, _ in data.sample(text_kind.SAMPLE_PAIRS)]
@@ -196,7 +237,8 @@ class Seq2Seq(SequenceModel):
 
     def identity(self) -> dict[str, Any]:
         identity = super().identity()
-        del identity["splitter"]  # Training does not read it.
+        for name in ("splitter", *_ORIGIN):  # A training step does not read them.
+            del identity[name]
         for name in ("source_tokenizer", "target_tokenizer"):
             identity[name] = f"checksum {zlib.crc32(identity[name].encode()):08x}"
         return identity
@@ -364,16 +406,19 @@ class Seq2Seq(SequenceModel):
             "source_tokenizer": source,
             "target_tokenizer": target,
             "splitter": self.splitter and self.splitter.to_json(),
+            **{name: getattr(self, name) for name in _ORIGIN},
         }
 
     @classmethod
     def from_parts(cls, config: dict[str, Any], version: int) -> Self:
         config = migrations.model_config(config, version)
         splitter = config.pop("splitter", None)
+        origin = {name: config.pop(name, getattr(cls, name)) for name in _ORIGIN}
         models = [config.pop(f"{side}_tokenizer") for side in ("source", "target")]
         tokenizers = {model: Tokenizer(base64.b64decode(model)) for model in set(models)}
         model = cls(tokenizers[models[0]], tokenizers[models[1]], **config)
         model.splitter = splitter and Splitter.from_json(splitter)
+        model.target_kind, model.first_corpus = origin.values()
         return model
 
 

@@ -62,6 +62,10 @@ class FeedbackModel(keras.Model):
     def adapt_to(self, data: Any) -> None:
         """Told by `fit` what `make_dataset` was given."""
 
+    def default_epochs(self, data: Any) -> int:
+        """The length of a `fit` on `make_dataset(data)`, with no `epochs` and no `RunLength`."""
+        return 1
+
     def pass_number(self) -> int:
         """Names a pass over the data by the batches trained on before it, even after a resume."""
         return abs(self.sampling_flags.counts.batches - getattr(self.run, "batches_to_skip", 0))
@@ -139,7 +143,8 @@ class FeedbackModel(keras.Model):
     ) -> keras.callbacks.History:
         """Keras's `fit`, on batches from `make_dataset`.
 
-        Without `epochs`, the run lasts as long as a `RunLength` callback says, or else one epoch.
+        Without `epochs`, the run lasts as long as a `RunLength` callback says. With neither, a
+        `Seq2Seq` on `make_dataset(corpus)` gets as many as suit the corpus, and anything else one.
         """
         self.check_batches(x)
         self.check_batches(kwargs.get("validation_data"))

@@ -28,7 +28,7 @@ def planned_run(model: keras.Model, x: Any, options: dict[str, Any]) -> Iterator
         callbacks.append(count)
     with run.cleanup:
         run.callbacks = sorted(callbacks, key=stage_of)
-        run.epochs = 1 if options["epochs"] is None else options["epochs"]
+        run.epochs = _default_epochs(model, run) if options["epochs"] is None else options["epochs"]
         for callback in run.callbacks:
             if isinstance(callback, RunCallback):
                 callback.set_model(model)
@@ -43,6 +43,12 @@ def planned_run(model: keras.Model, x: Any, options: dict[str, Any]) -> Iterator
             has_bar = any(isinstance(x, keras.callbacks.ProgbarLogger) for x in others)
             run.callbacks = others + [_OpenEndedBar()] * (is_wanted and not has_bar)
         yield run
+
+
+def _default_epochs(model: keras.Model, run: Run) -> int:
+    if run.metadata and run.metadata.is_whole and not run.has_fixed_epochs:
+        return model.default_epochs(run.metadata.data)
+    return 1
 
 
 class _OpenEndedBar(keras.callbacks.ProgbarLogger):

@@ -284,7 +284,7 @@ def test_a_second_fit_goes_on_from_the_datasets_own_count(run, tmp_path):
     dataset = run.model.make_dataset(toy_corpus(40), batch_size=8)
     flagged = ss_keras.append_flags(dataset, schedule)
     for data in (flagged, dataset, flagged):
-        run.model.fit(data, verbose=0)
+        run.model.fit(data, epochs=1, verbose=0)
     assert asked == list(range(5, 15))
 
 
@@ -358,7 +358,9 @@ def test_a_run_that_stops_before_its_schedules_begin_says_so(run, caplog):
         assert words in caplog.text
     caplog.clear()
     for schedule in (None, ss_keras.schedules.Constant(1.0)):
-        run.model.fit(dataset, callbacks=[ss_keras.ScheduledSampling(schedule)], verbose=0)
+        run.model.fit(
+            dataset, callbacks=[ss_keras.ScheduledSampling(schedule)], epochs=1, verbose=0
+        )
     assert not caplog.text
 
 
@@ -368,7 +370,7 @@ def test_validation_rows_that_are_trained_on_are_counted(run, caplog):
         ["eins", "zwei", "drei", "vier"], ["one", "two", "3", "four"]
     )
     callbacks = [ss_keras.TranslationScore(valid)]
-    run.model.fit(run.model.make_dataset(train), callbacks=callbacks, verbose=0)
+    run.model.fit(run.model.make_dataset(train), callbacks=callbacks, epochs=1, verbose=0)
     assert "2 of the 4 validation rows are also training rows, and 1 others" in caplog.text
 
 

@@ -18,6 +18,7 @@ from ss_keras.text import presets
 from ss_keras.text.loading import load_model
 from ss_keras.tokens import text_kind
 from ss_keras.tokens.scoring import MONITORS
+from ss_keras.training import planning
 
 
 def word(rng, letters=string.ascii_lowercase):
@@ -115,6 +116,29 @@ def test_python_chooses_the_same_vocabularies_and_says_so(caplog):
     assert lengths() == [3, 3]
     assert "characters for the source, and symbols for the target" in caplog.text
     assert lengths(shared_vocabulary=True) == lengths(target_vocabulary="characters") == [3, 5]
+
+
+@pytest.mark.parametrize(("kind", "count"), [("forms", 90), ("forms", 300), ("sentences", 300)])
+def test_python_and_the_command_choose_alike(kind, count):
+    def assert_alike(model, corpus, settings):
+        settings = Defaults.infer(settings, corpus).fill(settings)
+        dataset = model.make_dataset(corpus)
+        assert len(dataset) == len(building.dataset(model, settings, corpus))
+        with planning.planned_run(model, dataset, {"callbacks": [], "epochs": None}) as run:
+            assert run.epochs == settings.epochs
+
+    corpus = made(kind, count)
+    model = ss_keras.Seq2Seq.from_corpus(corpus)
+    by_command = building.new_model(Settings(), Defaults.infer(Settings(), corpus), corpus)
+    assert model.architecture == by_command.architecture
+    model.compile(jit_compile=False)
+    assert_alike(model, corpus, Settings())
+    # Once it is trained, and also after loading, only other pairs fine-tune it.
+    model = ss_keras.Seq2Seq.from_config(model.get_config())
+    model.decoder.output_bias.assign(model.decoder.output_bias + 1)
+    model.compile(jit_compile=False)
+    assert_alike(model, corpus, Settings())
+    assert_alike(model, made(kind, 200), Settings(init_from="old"))
 
 
 def test_fine_tuning_holds_out_enough_to_decide():

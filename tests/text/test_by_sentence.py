@@ -160,7 +160,7 @@ def test_splitting_is_saved_and_ends_with_fine_tuning_on_paragraphs(model, tmp_p
     assert copy.splitter == model.splitter is not None
     for pairs, splits in ((PAIRS[:6] + paragraphs(2, 2), True), (paragraphs(8, 2), False)):
         assert copy.align(LINES[1:2])[0]["source_tokens"].count("</s>") == 3
-        copy.fit(copy.make_dataset(corpus_of(pairs), batch_size=8), verbose=0)
+        copy.fit(copy.make_dataset(corpus_of(pairs), batch_size=8), epochs=1, verbose=0)
         assert (copy.splitter is not None) == splits
     assert copy.align(LINES[1:2])[0]["source_tokens"].count("</s>") == 1
 

@@ -98,7 +98,9 @@ def train_briefly(corpus, dtype="float32", **options):
     model = toy_model(corpus, dtype=dtype)
     model.compile(keras.optimizers.SGD(0.5), jit_compile=False, **options)
     model.sampling_flags.teacher_forcing_probability.assign(0.5)
-    history = model.fit(model.make_dataset(toy_corpus(30), batch_size=10), verbose=0).history
+    history = model.fit(
+        model.make_dataset(toy_corpus(30), batch_size=10), epochs=1, verbose=0
+    ).history
     return np.concatenate([w.numpy().ravel() for w in model.trainable_weights]), history["loss"]
 
 

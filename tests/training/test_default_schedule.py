@@ -92,7 +92,8 @@ def test_an_option_means_the_same_on_little_text_and_a_stored_run_keeps_its_defa
 
 def fit(model, corpus, *callbacks, **options):
     dataset = model.make_dataset(corpus, batch_size=20)
-    history = model.fit(dataset, callbacks=list(callbacks), **{"verbose": 0, **options}).history
+    options = {"epochs": 1, "verbose": 0, **options}
+    history = model.fit(dataset, callbacks=list(callbacks), **options).history
     return history["teacher_forcing_probability"]
 
 

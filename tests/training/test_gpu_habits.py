@@ -57,7 +57,7 @@ def test_a_step_reads_the_device_once(tmp_path, monkeypatch):
             on_train_batch_begin=lambda *_, **__: counts.append(len(reads))
         ),
     ]
-    model.fit(dataset, callbacks=callbacks, verbose=0)
+    model.fit(dataset, callbacks=callbacks, epochs=1, verbose=0)
     assert np.diff(counts[2:]).tolist() == [1] * 7
 
 

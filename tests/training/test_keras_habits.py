@@ -38,7 +38,9 @@ def test_penalties_and_loss_weights_count_once_in_the_loss_and_the_gradient(corp
         kernel = model.encoder.bridge_kernel
         kernel.regularizer, first = keras.regularizers.L2(factor), kernel.numpy()
         model.compile(keras.optimizers.SGD(1.0), jit_compile=False, **options)
-        logs = model.fit(model.make_dataset(toy_corpus(9), batch_size=9), verbose=0).history
+        logs = model.fit(
+            model.make_dataset(toy_corpus(9), batch_size=9), epochs=1, verbose=0
+        ).history
         return logs["loss"][0], first - kernel.numpy(), first
 
     loss, gradient, kernel = step(0.0)

@@ -97,7 +97,7 @@ def test_a_resume_by_kerass_backup_does_not_shorten_a_later_fit(model, dataset, 
 def test_a_schedule_that_is_set_afterwards_is_kept(model, dataset):
     sampling = ss_keras.ScheduledSampling()
     sampling.schedule = ss_keras.schedules.Constant(0.25)
-    history = model.fit(dataset, callbacks=[sampling], verbose=0).history
+    history = model.fit(dataset, callbacks=[sampling], epochs=1, verbose=0).history
     assert history["teacher_forcing_probability"] == [0.25]
 
 
@@ -188,7 +188,7 @@ def test_a_run_resumes_after_its_feed_has_moved_to_another_module(model, dataset
 def test_what_make_dataset_knows_outlasts_a_pipeline(model, dataset, tmp_path):
     origins = []
     note = keras.callbacks.LambdaCallback(on_train_end=lambda _: origins.append(model.run.metadata))
-    model.fit(dataset, callbacks=[note], verbose=0)
+    model.fit(dataset, callbacks=[note], epochs=1, verbose=0)
     model.fit(dataset.prefetch(1), callbacks=[note, Checkpoint(tmp_path)], verbose=0)
     assert [(x.size, x.is_whole) for x in origins] == [(40, True), (40, False)]
     other = model.make_dataset(toy_corpus(40, seed=2), batch_size=8).prefetch(1)

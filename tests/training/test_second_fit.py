@@ -15,7 +15,7 @@ TRAINING, TUNING = keras.config.epsilon(), FINE_TUNING["epsilon"]
 
 def fit(model, corpus, *callbacks, **options):
     dataset = model.make_dataset(corpus, batch_size=4)
-    model.fit(dataset, callbacks=list(callbacks), verbose=0, **options)
+    model.fit(dataset, callbacks=list(callbacks), verbose=0, **{"epochs": 1, **options})
     return model
 
 
