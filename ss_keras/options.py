@@ -48,6 +48,8 @@ def checked_options(kind: type[T]) -> type[T]:
             check(self, **{name: plain(value) for name, value in values.items()})
         except pydantic.ValidationError as error:
             raise InputError(describe(error)) from None
+        finally:  # pydantic builds its check at the first use, and then sets its own `__init__`.
+            made.__init__ = init
 
     made.__init__ = init
     return made

@@ -25,7 +25,6 @@ from ss_keras.errors import MAX_BEAM_SIZE, MAX_WAIT, InputError, check_number, l
 from ss_keras.runs.merge_settings import overlay, recipe_settings, settings_for
 from ss_keras.runs.settings import DATA, Pairs, Settings, flag
 from ss_keras.runs.settings_file import read_toml
-from ss_keras.text.loading import load_model
 from ss_keras.tokens.corpus import Corpus, read_lines
 from ss_keras.tokens.corpus.lines import MAX_LINE_CHARACTERS, read_file
 from ss_keras.tokens.scoring import mark_merged, score
@@ -135,6 +134,7 @@ def _show_first_pair(corpus: Corpus) -> None:
 def _open(model: Path) -> Any:
     load_tensorflow()
     from ss_keras.runs import run_folder
+    from ss_keras.text.loading import load_model
 
     return load_model(run_folder.model_path(model), dtype="float32")
 

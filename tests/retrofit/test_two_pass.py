@@ -312,6 +312,7 @@ def test_two_replicas_take_the_step_that_keras_takes_on_them():
         "import tensorflow as tf; cpu = tf.config.list_physical_devices('CPU')[0];"
         "two = [tf.config.LogicalDeviceConfiguration()] * 2;"
         "tf.config.set_logical_device_configuration(cpu, two);"
+        "import sys; sys.path.append('retrofit');"
         "import test_two_pass; test_two_pass.two_replicas()"
     )
     subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[1], check=True)

@@ -94,7 +94,7 @@ def test_a_request_that_waited_too_long_is_refused_without_being_run(pool):
 
 def test_an_idle_queue_logs_no_refusal():
     script = (
-        "from test_overload import Stalled; export = Stalled('idle'); export.permit(1); "
+        "from test_admission import Stalled; export = Stalled('idle'); export.permit(1); "
         "assert export.send([b'first']) == [b'first']"
     )
     # TensorFlow reads its log level once, as it loads.

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tensorflow as tf
-from test_overload import wait_until
+from test_admission import wait_until
 
 from ss_keras.ops.strings import text_ops
 from ss_keras.serving.queues import Queues
