@@ -16,6 +16,9 @@ from token_batch import FLAGS, IS_TOKEN, TARGET, X, assert_close
 import ss_keras
 from ss_keras.serving.manifest import read_manifest
 from ss_keras.tokens.special_tokens import START_ID
+from ss_keras.training import default_schedule
+from ss_keras.training.metadata import metadata_of
+from ss_keras.training.run import Run
 
 
 class Case:
@@ -156,3 +159,46 @@ class WholeModelTests:
         for resumed, expected in zip(fit(tmp_path / "b"), unbroken, strict=True):
             np.testing.assert_allclose(resumed, expected, atol=1e-6)
         assert model.sampling_flags.counts.batches == 7
+
+
+def assert_a_checkpoint_knows_the_layers(wrap, folder):
+    """For a model that `wrap` makes around a user's layers. A `.keras` file changes nothing."""
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+
+    def identity(model):
+        model.compile(loss=loss)
+        return {**model.identity(), "feed": None}
+
+    pooled = ([keras.Input((None, 3)), keras.layers.MaxPooling1D(n)] for n in (2, 3))
+    model, other = (wrap(keras.Sequential([*x, keras.layers.Dense(2)])) for x in pooled)
+    model.save(folder / "model.keras")
+    opened = keras.saving.load_model(folder / "model.keras")
+    assert identity(opened) == identity(model) != identity(other)
+
+
+def assert_xla_knows_how_often_each_loop_runs(model, dataset):
+    model.compile()
+    model.make_train_function()
+    batch = model.step.objective.read(next(iter(dataset)), training=True)
+    function = model.step.compiled_gradients.experimental_get_compiler_ir
+    lines = function(batch, tf.constant(1, tf.uint32), 1.0)("optimized_hlo").splitlines()
+    loops = [line for line in lines if " while(" in line]
+    assert len(loops) >= 2
+    assert all("known_trip_count" in line for line in loops)
+
+
+def default_schedule_of(model, dataset=None):
+    return repr(default_schedule.choose(model, Run(metadata=metadata_of(dataset))).schedule)
+
+
+def spoiled(ids, value):
+    ids = np.array(ids)
+    ids[0, 1] = value
+    return ids
+
+
+def assert_refused(model, x, y, message):
+    before = model.get_weights()
+    with pytest.raises(ss_keras.InputError, match=message):
+        model.train_on_batch(x, y)
+    np.testing.assert_equal(model.get_weights(), before)

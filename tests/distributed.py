@@ -51,25 +51,7 @@ def fit(strategy, last_phase=False):
         first, second = model.decoder.output_bias.value.values
         assert np.isfinite(first).all()
         np.testing.assert_array_equal(first, second)
-        own_encoder(strategy)
     return found | {"flags": flags.numpy()}
-
-
-def own_encoder(strategy):
-    """The first data builds it, outside the scope. It has dropout and batch normalisation."""
-    import keras
-    from toy_features import speech_encoder, toy_features, toy_reader
-
-    with strategy.scope():
-        model = toy_reader(keras.Sequential(speech_encoder().layers[:3]), None, beam_size=1)
-        model.compile()
-    features, texts = toy_features(9)
-    model.fit(model.make_dataset(features, texts), epochs=2, verbose=0)
-    assert model.step.compiled_gradients._jit_compile
-    first, second = model.decoder.output_bias.value.values
-    assert first.numpy().any()
-    np.testing.assert_array_equal(first, second)
-    assert len(model.generate(features)) == 9
 
 
 if __name__ == "__main__":

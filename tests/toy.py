@@ -1,7 +1,10 @@
 """A task that a tiny model learns in seconds: German number words to English ones."""
 
+import inspect
 import json
 import random
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -65,6 +68,17 @@ def command(*arguments):
     with pytest.raises(SystemExit) as stop:
         app.main(list(map(str, arguments)))
     return stop.value.code
+
+
+def run_on_two_devices(function):
+    """Calls a function of a test module in a process of its own, which has two CPU devices."""
+    program = (
+        "import runpy, tensorflow as tf; cpu = tf.config.list_physical_devices('CPU')[0];"
+        "two = [tf.config.LogicalDeviceConfiguration()] * 2;"
+        "tf.config.set_logical_device_configuration(cpu, two);"
+        f"runpy.run_path({inspect.getfile(function)!r})[{function.__name__!r}]()"
+    )
+    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parent, check=True)
 
 
 def metrics(run):

@@ -80,6 +80,9 @@ def test_seeds_and_compiled_metrics_are_found_whatever_they_are_called():
         assert private_api.compiled_metrics(model) == model.metrics[1:]
 
 
+OF_NAMED_TUPLES = {"_replace", "_fields", "_asdict"}  # public, despite the underscore
+
+
 def test_no_other_module_reaches_a_private_name_where_ruff_cannot_see_it():
     """Through `self`, through a string, or by importing it."""
     for path in Path(private_api.__file__).parents[1].rglob("*.py"):
@@ -87,7 +90,7 @@ def test_no_other_module_reaches_a_private_name_where_ruff_cannot_see_it():
         own = {x.name for x in nodes if isinstance(x, ast.FunctionDef)}
         stored = [x for x in nodes if isinstance(getattr(x, "ctx", None), ast.Store)]
         own |= {getattr(x, "attr", None) or getattr(x, "id", None) for x in stored}
-        used = {x.attr for x in nodes if isinstance(x, ast.Attribute)} - own - {"_replace"}
+        used = {x.attr for x in nodes if isinstance(x, ast.Attribute)} - own - OF_NAMED_TUPLES
         used |= {x.name for x in nodes if isinstance(x, ast.alias)}
         for call in (x for x in nodes if isinstance(x, ast.Call)):
             if getattr(call.func, "id", "") in ("getattr", "hasattr", "setattr"):

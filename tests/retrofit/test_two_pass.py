@@ -1,16 +1,11 @@
 """`TwoPass`, against the plain `fit` of the model that it is given."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from toy import randomize
-from toy_features import toy_reader
+from toy import randomize, run_on_two_devices
 from toy_transformer import LOSS, SIZE, TARGET, Bigram, X, bigram, inputs, transformer
 
 import ss_keras
@@ -288,14 +283,6 @@ def two_replicas():
             logs = each.fit(X, TARGET, shuffle=False, verbose=0).history
             steps.append(({name: values[0] for name, values in logs.items()}, model.get_weights()))
         assert_same_step(*steps, 2e-4)
-    with strategy.scope():
-        norms = [layers.BatchNormalization(synchronized=True, momentum=0.0) for _ in range(2)]
-        reader = toy_reader(keras.Sequential([norms[0], layers.Conv1D(3, 2), norms[1]]), None)
-    reader.compile()
-    frames = np.float32(np.arange(33).reshape(11, 3))
-    reader.fit(reader.make_dataset(np.split(frames, [2, 5, 8]), ["red"] * 4), verbose=0)
-    np.testing.assert_allclose(norms[0].get_weights()[2:], [frames.mean(0), frames.var(0)], 1e-5)
-    assert not any("call" in vars(x) for x in norms)
     late.compile(loss=own_mean, feed=feeding.Sample())
     # The last batch leaves one replica without a row.
     logs = late.fit(X, TARGET, 3, callbacks=[sampling(0.0)], verbose=0).history
@@ -308,14 +295,7 @@ def two_replicas():
 
 @slow
 def test_two_replicas_take_the_step_that_keras_takes_on_them():
-    program = (
-        "import tensorflow as tf; cpu = tf.config.list_physical_devices('CPU')[0];"
-        "two = [tf.config.LogicalDeviceConfiguration()] * 2;"
-        "tf.config.set_logical_device_configuration(cpu, two);"
-        "import sys; sys.path.append('retrofit');"
-        "import test_two_pass; test_two_pass.two_replicas()"
-    )
-    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[1], check=True)
+    run_on_two_devices(two_replicas)
 
 
 @pytest.mark.parametrize("method", ["compute_loss", "train_step"])

@@ -10,13 +10,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from toy import toy_model
 
-from ss_keras import InputError, TwoPass
+from ss_keras import InputError
 from ss_keras.serving import publishing, saved_model, verification
 from ss_keras.serving.publishing import publish, resolve
 
@@ -308,13 +307,6 @@ def test_mistakes_are_refused_before_anything_is_written(quick, base, exported):
             publish(model, path, **settings)
     assert os.listdir(base) == ["1"]
     assert contents(base / "1") == contents(exported)
-
-
-def test_a_two_pass_model_is_told_what_to_export(tmp_path):
-    ids = keras.Input([None], dtype="int32", name="decoder_input")
-    wrapped = keras.Model({"decoder_input": ids}, keras.layers.Embedding(5, 5)(ids))
-    with pytest.raises(InputError, match="export the model that it wraps"):
-        publish(TwoPass(wrapped, "decoder_input"), tmp_path)
 
 
 def test_resolve_picks_what_a_server_would(base):

@@ -3,8 +3,8 @@
 import dataclasses
 
 import keras
-import numpy as np
 import pytest
+from conformance import default_schedule_of
 from toy import toy_corpus, toy_model
 
 import ss_keras
@@ -13,16 +13,8 @@ from ss_keras.runs.defaults import Defaults
 from ss_keras.runs.settings import Settings
 from ss_keras.schedules import Constant, Linear
 from ss_keras.text.presets import LITTLE_TEXT_PAIRS
-from ss_keras.training import default_schedule
-from ss_keras.training.metadata import metadata_of
-from ss_keras.training.run import Run
 
 QUARTER, LATE = repr(Constant(0.25)), repr(Linear(0.85, start=0.6))
-FALLING = Linear(0.0, initial=0.5, length=0.6, unit="run")
-
-
-def chosen(model, dataset=None):
-    return repr(default_schedule.choose(model, Run(metadata=metadata_of(dataset))).schedule)
 
 
 def of_the_command(defaults, **options):
@@ -35,7 +27,7 @@ def of_the_command(defaults, **options):
 def test_python_and_the_command_choose_alike_by_the_pairs_that_are_trained_on(pairs, expected):
     corpus = toy_corpus(pairs)
     model = toy_model(corpus)
-    assert chosen(model, model.make_dataset(corpus).prefetch(1)) == expected
+    assert default_schedule_of(model, model.make_dataset(corpus).prefetch(1)) == expected
     assert of_the_command(Defaults.infer(Settings(), corpus)) == expected
     assert of_the_command(Defaults.infer(Settings(), corpus, holds_out=True)) == QUARTER
 
@@ -43,8 +35,12 @@ def test_python_and_the_command_choose_alike_by_the_pairs_that_are_trained_on(pa
 def test_a_mixed_dataset_counts_the_pairs_of_all_its_parts():
     model = toy_model(corpus := toy_corpus(LITTLE_TEXT_PAIRS - 10))
     many, few = model.make_dataset(corpus), model.make_dataset(toy_corpus(20))
-    assert chosen(model, many.concatenate(few)) == chosen(model, few.concatenate(many)) == LATE
-    assert chosen(model, few.concatenate(few)) == QUARTER
+    assert (
+        default_schedule_of(model, many.concatenate(few))
+        == default_schedule_of(model, few.concatenate(many))
+        == LATE
+    )
+    assert default_schedule_of(model, few.concatenate(few)) == QUARTER
 
 
 def test_a_loop_of_your_own_need_not_say_how_verbose_it_is():
@@ -54,29 +50,13 @@ def test_a_loop_of_your_own_need_not_say_how_verbose_it_is():
     assert repr(callback.schedule) == LATE
 
 
-@pytest.mark.parametrize(
-    ("horizon", "values_per_step", "expected"),
-    [(5, 1, Constant(0.75)), (6, 1, FALLING), (20, 4, Constant(0.75)), (21, 4, FALLING)],
-)
-def test_a_forecast_in_few_steps_is_sampled_less(horizon, values_per_step, expected):
-    options = {"values_per_step": values_per_step, "units": 2}
-    model = ss_keras.Forecaster.from_series(np.arange(40.0), 4, horizon, **options)
-    assert chosen(model) == repr(expected)
-
-
-def test_frame_labels_have_their_own_and_other_tokens_the_late_one():
-    tokenizer = ss_keras.Tokenizer.learn(["a b"], kind="symbols")
-    labeller, captioner = (
-        ss_keras.EncoderDecoder(keras.layers.Dense(2), tokenizer, aligned=aligned, units=2)
-        for aligned in (True, False)
-    )
-    assert chosen(labeller) == repr(Constant(0.25))
-    assert chosen(captioner) == chosen(toy_model(toy_corpus(20))) == LATE
+def test_a_model_with_no_data_gets_the_late_one():
+    assert default_schedule_of(toy_model(toy_corpus(20))) == LATE
 
 
 def test_a_few_pairs_that_fine_tune_a_model_get_the_late_one(trained):
     few = toy_corpus(20)
-    assert chosen(trained, trained.make_dataset(few)) == LATE
+    assert default_schedule_of(trained, trained.make_dataset(few)) == LATE
     assert of_the_command(Defaults.infer(Settings(init_from="old"), few)) == LATE
 
 

@@ -9,9 +9,9 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from conformance import assert_xla_knows_how_often_each_loop_runs
 from tensorflow.python.framework import ops
 from toy import toy_corpus, toy_model
-from toy_series import toy_forecaster, toy_frame
 
 import ss_keras
 from ss_keras.ops import distribute
@@ -26,22 +26,8 @@ def text_model():
     return model, model.make_dataset(CORPUS, batch_size=4)
 
 
-def forecaster():
-    model = toy_forecaster()
-    return model, model.make_dataset(toy_frame())
-
-
-@pytest.mark.parametrize("make", [text_model, forecaster])
-def test_xla_knows_how_often_each_loop_runs(make):
-    model, dataset = make()
-    model.compile()
-    model.make_train_function()
-    batch = model.step.objective.read(next(iter(dataset)), training=True)
-    function = model.step.compiled_gradients.experimental_get_compiler_ir
-    lines = function(batch, tf.constant(1, tf.uint32), 1.0)("optimized_hlo").splitlines()
-    loops = [line for line in lines if " while(" in line]
-    assert len(loops) >= 2
-    assert all("known_trip_count" in line for line in loops)
+def test_xla_knows_how_often_each_loop_runs():
+    assert_xla_knows_how_often_each_loop_runs(*text_model())
 
 
 def test_a_step_reads_the_device_once(tmp_path, monkeypatch):
@@ -107,7 +93,7 @@ def test_a_gpu_that_tensorflow_cannot_use_is_named(driver, monkeypatch):
     exists = os.path.exists
     monkeypatch.setattr(os.path, "exists", lambda path: path == driver or exists(path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    model = toy_forecaster()
+    model = toy_model(CORPUS)
     assert "ss-keras[gpu]" in model.describe_training()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert "NVIDIA" not in model.describe_training()
