@@ -14,7 +14,7 @@ import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_type_hints
 
 import typer
 
@@ -23,10 +23,10 @@ from ss_keras.cli.messages import Messages
 from ss_keras.cli.startup import load_tensorflow
 from ss_keras.errors import MAX_BEAM_SIZE, MAX_WAIT, InputError, check_number, log
 from ss_keras.runs.merge_settings import overlay, recipe_settings, settings_for
-from ss_keras.runs.settings import DATA, Pairs, Settings, flag
+from ss_keras.runs.settings import DATA, Pairs, Settings
 from ss_keras.runs.settings_file import read_toml
 from ss_keras.tokens.corpus import Corpus, read_lines
-from ss_keras.tokens.corpus.lines import MAX_LINE_CHARACTERS, read_file
+from ss_keras.tokens.corpus.lines import read_file
 from ss_keras.tokens.scoring import mark_merged, score
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -56,9 +56,10 @@ def _with_options(settings: type) -> Callable[[Callable], Callable]:
 
     def decorate(command: Any) -> Callable:
         *parameters, rest = inspect.signature(command).parameters.values()
+        types = get_type_hints(settings)  # without their ranges, which `settings` checks
         for field in dataclasses.fields(settings):
             words = {"help": field.metadata["help"], "rich_help_panel": field.metadata["group"]}
-            kind: Any = Annotated[field.type, typer.Option(**words)]
+            kind: Any = Annotated[types[field.name], typer.Option(**words)]
             option = rest.replace(name=field.name, kind=rest.KEYWORD_ONLY, default=field.default)
             parameters.append(option.replace(annotation=kind))
         command.__signature__ = inspect.Signature(parameters)
@@ -99,7 +100,7 @@ def train(context: typer.Context, config: Config = None, **options: Any) -> None
     began, typed = time.monotonic(), _typed_options(context, options)
     settings = settings_for(typed)
     if (folder := settings.output) is None:
-        raise InputError(f"Give {flag('output')}, the folder for this run.")
+        raise InputError("Give --output, the folder for this run.")
     corpus, valid = settings.read_data()
     _show_first_pair(corpus)
     load_tensorflow()
@@ -127,16 +128,15 @@ def train(context: typer.Context, config: Config = None, **options: Any) -> None
 
 def _show_first_pair(corpus: Corpus) -> None:
     """So that the user sees a header that was taken for data, or columns the wrong way round."""
-    source, target = (x[:100] + "..." * bool(x[100:]) for x in next(iter(corpus)))
+    source, target = (f"{x[:100]}..." if len(x) > 100 else x for x in next(iter(corpus)))
     log.info(f"The first pair: {source!r} -> {target!r}")
 
 
 def _open(model: Path) -> Any:
     load_tensorflow()
     from ss_keras.runs import run_folder
-    from ss_keras.text.loading import load_model
 
-    return load_model(run_folder.model_path(model), dtype="float32")
+    return run_folder.open_model(model, dtype="float32")
 
 
 def _typed_options(context: Any, options: dict[str, Any]) -> dict[str, Any]:
@@ -193,7 +193,7 @@ def compare(
     recipes = _read_recipes(context, recipe) if recipe else None
     recipe_settings(recipes, shared)  # Refuses a wrong one before the slow part.
     if (output := options["output"]) is None:
-        raise InputError(f"Give {flag('output')}, the folder for this comparison.")
+        raise InputError("Give --output, the folder for this comparison.")
     files = Settings(**{name: options[name] for name in (*DATA, "output")})
     (corpus, valid), test = files.read_data(), (test_source, test_target, test_pairs)
     _show_first_pair(corpus)
@@ -255,9 +255,9 @@ def translate(
     asked = [k for k, x in {"n_best": n_best, "align": align, "score": given}.items() if x]
     if len(asked) > 1:
         raise InputError("Give only one of --n-best, --align and --given.")
-    targets = list(read_file(given, encoding, MAX_LINE_CHARACTERS)) if given else None
+    targets = list(read_file(given, encoding)) if given else None
     if file and file != Path("-"):
-        lines = read_file(file, encoding, MAX_LINE_CHARACTERS)
+        lines = read_file(file, encoding)
         lines = itertools.chain(list(itertools.islice(lines, 1)), lines)  # Fails before the wait.
     else:
         # A stream of its own: Python aborts at exit if another thread waits on `sys.stdin`'s.

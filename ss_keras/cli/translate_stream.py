@@ -15,7 +15,6 @@ from ss_keras.runs import run_folder
 from ss_keras.serving import publishing, saved_model
 from ss_keras.serving.manifest import read_manifest
 from ss_keras.text import translating
-from ss_keras.text.loading import load_model
 from ss_keras.text.manifest import TextManifest
 
 _CHUNK_LINES = 2000
@@ -37,7 +36,7 @@ class Translator:
         if tf.io.gfile.isdir(model) and not Path(model, run_folder.MANIFEST).exists():
             beam_size, self._signature = self._open_export(model, name, beam_size, length_penalty)
         else:
-            self._model = load_model(run_folder.model_path(Path(model)), dtype="float32")
+            self._model = run_folder.open_model(Path(model), dtype="float32")
             if beam_size is None:
                 beam_size = max(self._model.architecture.beam_size, n_best or 1)
             penalty = 1.0 if length_penalty is None else length_penalty
@@ -58,9 +57,10 @@ class Translator:
         fixed = manifest["decoding"]
         name = "greedy" if (name, beam_size) == ("serving_default", 1) else name
         if name != "greedy" and beam_size not in (None, fixed["beam_size"]):
+            others = " or 1" if name == "serving_default" else ""
             raise InputError(
-                f"This export searches with --beam {fixed['beam_size']}"
-                f"{' or 1' * (name == 'serving_default')}. Export it again for another."
+                f"This export searches with --beam {fixed['beam_size']}{others}. Export it again "
+                "for another."
             )
         if length_penalty not in (None, fixed["length_penalty"]):
             raise InputError(

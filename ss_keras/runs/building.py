@@ -9,7 +9,6 @@ from ss_keras.runs import run_folder
 from ss_keras.runs.defaults import Defaults
 from ss_keras.runs.settings import ADJUSTABLE, PRECISIONS, SHAPE, VOCABULARY, Settings
 from ss_keras.text import architecture
-from ss_keras.text.loading import load_model
 from ss_keras.text.seq2seq import Seq2Seq
 from ss_keras.tokens.corpus import Corpus
 from ss_keras.tokens.sentence_loss import SentenceLoss
@@ -21,6 +20,12 @@ _FEEDS: dict[str, Any] = {
     "mixture": feeding.Mixture,
     "random": feeding.RandomToken,
     "word_dropout": feeding.WordDropout,
+}
+_LOSS_ARGUMENTS = {
+    "sentence_weight": "weight",
+    "sentence_samples": "num_samples",
+    "sentence_temperature": "temperature",
+    "sentence_score": "score",
 }
 
 
@@ -52,7 +57,7 @@ def new_model(settings: Settings, defaults: Defaults, corpus: Corpus) -> Seq2Seq
         return Seq2Seq.from_corpus(corpus, placeholders=options.pop("placeholder", ()), **options)
     if "dropout" in options:
         options |= dict.fromkeys(architecture.DROPOUTS, options.pop("dropout"))
-    model = load_model(run_folder.model_path(settings.init_from), **options)
+    model = run_folder.open_model(settings.init_from, **options)
     model.sampling_flags.reset_counts()  # Schedules over batches and tokens start again.
     return model
 
@@ -63,36 +68,22 @@ def dataset(model: Seq2Seq, settings: Settings, corpus: Corpus) -> tf.data.Datas
     return model.as_dataset(model.batches(corpus, **sizes), corpus, **sizes, shuffle=True)
 
 
-def compile_model(
-    model: Seq2Seq, settings: Settings, defaults: Defaults, last_phase: bool = False
-) -> None:
-    rate = settings.sentence_learning_rate if last_phase else None
-    changes = (
-        settings.given("learning_rate") if last_phase else defaults.optimizer_changes(settings)
-    )
-    if settings.averaging and not last_phase:
+def compile_model(model: Seq2Seq, settings: Settings, defaults: Defaults) -> None:
+    changes = defaults.optimizer_changes(settings)
+    if settings.averaging:
         changes |= {"use_ema": True, "ema_momentum": settings.averaging}
-    optimizer = RunAdam(**model.architecture.optimizer_arguments(last_phase, **changes))
-    if rate:
-        optimizer.learning_rate = rate
+    optimizer = RunAdam(**model.architecture.optimizer_arguments(False, **changes))
+    feed = _FEEDS[settings.feed or "argmax"](*settings.given("feed_temperature").values())
     model.compile(
-        optimizer,
-        _sentence_loss(settings) if last_phase else None,
-        feed=None if last_phase else _feed(settings),
-        jit_compile=settings.xla,
-        micro_batches=settings.micro_batches,
+        optimizer, feed=feed, jit_compile=settings.xla, micro_batches=settings.micro_batches
     )
 
 
-def _feed(settings: Settings) -> feeding.Feed:
-    return _FEEDS[settings.feed or "argmax"](*settings.given("feed_temperature").values())
-
-
-def _sentence_loss(settings: Settings) -> SentenceLoss:
-    arguments = {
-        "sentence_weight": "weight",
-        "sentence_samples": "num_samples",
-        "sentence_temperature": "temperature",
-        "sentence_score": "score",
-    }
-    return SentenceLoss(**{arguments[k]: value for k, value in settings.given(*arguments).items()})
+def compile_sequence_level(model: Seq2Seq, settings: Settings) -> None:
+    arguments = model.architecture.optimizer_arguments(True, **settings.given("learning_rate"))
+    arguments["learning_rate"] = settings.sentence_learning_rate or arguments["learning_rate"]
+    given = settings.given(*_LOSS_ARGUMENTS)
+    loss = SentenceLoss(**{_LOSS_ARGUMENTS[name]: value for name, value in given.items()})
+    model.compile(
+        RunAdam(**arguments), loss, jit_compile=settings.xla, micro_batches=settings.micro_batches
+    )

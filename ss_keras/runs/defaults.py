@@ -96,7 +96,6 @@ class Defaults:
             sources.add(source)
             if len(sources) == _ONE_IN * _MOST_HELD_OUT:
                 break
-        usual = len(sources) // _ONE_IN
-        count = max(1, usual, min(len(sources) // 4, self.least_held_out))
+        count = max(1, len(sources) // _ONE_IN, min(len(sources) // 4, self.least_held_out))
         # Not by `seed`, so that runs with different seeds are scored on the same pairs.
         return corpus.hold_out(count)

@@ -10,14 +10,14 @@ from ss_keras.errors import InputError, did_you_mean
 from ss_keras.runs.settings import (
     ALTERNATIVES,
     DATA,
-    LAST_PHASE,
     NEEDS_A_SCHEDULE,
     SAMPLING,
+    SEQUENCE_LEVEL,
     Settings,
     as_choice,
     flag,
 )
-from ss_keras.text.presets import LATE_SCHEDULE, PRESETS, Preset
+from ss_keras.text.presets import LATE_SCHEDULE, PRESETS
 
 _COMPARED_SENTENCE_STEPS = 300
 
@@ -36,7 +36,8 @@ def as_flags(settings: Settings) -> str:
             words.append(flag(field.name if value else f"no_{field.name}"))
             continue
         for item in value if isinstance(value, list) else [value]:
-            words += [flag(field.name), str(item).removesuffix(".0" * isinstance(item, float))]
+            text = str(item)
+            words += [flag(field.name), text.removesuffix(".0") if type(item) is float else text]
     return shlex.join(words)
 
 
@@ -64,30 +65,32 @@ def settings_for(options: Mapping[str, Any], preset: Mapping[str, Any] | None = 
 
     A stored run gives the choices that its `preset` had when it began.
     """
-    options = _chosen(options)
-    # A schedule alone is the whole recipe.
-    dropped = LAST_PHASE if "schedule" in options and "sentence_steps" not in options else ()
-    preset = _preset_of(options).run if preset is None else preset
-    kept = {k: v for k, v in preset.items() if k not in dropped}
-    return Settings(**overlay(kept, options))
+    return Settings(**_with_preset(_chosen(options), preset))
 
 
-def _preset_of(options: Mapping[str, Any]) -> Preset:
+def _with_preset(options: dict[str, Any], preset: Mapping[str, Any] | None) -> dict[str, Any]:
+    preset = _preset_of(options) if preset is None else preset
+    if "schedule" in options and "sentence_steps" not in options:  # It is the whole recipe.
+        preset = {name: value for name, value in preset.items() if name not in SEQUENCE_LEVEL}
+    return overlay(preset, options)
+
+
+def _preset_of(options: Mapping[str, Any]) -> Mapping[str, Any]:
     # `Settings` refuses an unknown name.
-    return PRESETS.get(as_choice(str(options.get("preset"))), PRESETS["default"])
+    return PRESETS.get(as_choice(str(options.get("preset"))), PRESETS["default"]).run
 
 
 def _default_recipes(shared: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    preset = _preset_of(shared).run
+    preset = _preset_of(shared)
     steps = shared.get("sentence_steps") or preset.get("sentence_steps", _COMPARED_SENTENCE_STEPS)
-    last_phase = {"schedule": "none", "sentence_steps": steps}
+    sequence_level = {"schedule": "none", "sentence_steps": steps}
     is_off = _has_no_schedule(overlay(preset, shared)) and not shared.keys() & NEEDS_A_SCHEDULE
     sampling = LATE_SCHEDULE if is_off else {}
-    return {
+    return {  # `comparison.json` has these names as keys.
         "teacher forcing": {"schedule": "none", "sentence_steps": 0},
         "scheduled sampling": {"sentence_steps": 0, **sampling},
-        "control of the last phase": {**last_phase, "sentence_weight": 0},
-        "last phase": last_phase,
+        "control of the last phase": {**sequence_level, "sentence_weight": 0},
+        "last phase": sequence_level,
     }
 
 
@@ -103,7 +106,7 @@ def recipe_settings(
     if not isinstance(recipes, Mapping) or len(recipes) < 2:
         raise InputError("A comparison takes two recipes or more, each with a name of its own.")
     known = [f.name for f in dataclasses.fields(Settings) if f.name not in (*DATA, "output")]
-    has_phase = any(isinstance(x, Mapping) and x.get("sentence_steps") for x in recipes.values())
+    has_steps = any(isinstance(x, Mapping) and x.get("sentence_steps") for x in recipes.values())
     chosen = {}
     for name, own in recipes.items():
         try:
@@ -116,8 +119,8 @@ def recipe_settings(
             if "monitor" in own:
                 raise InputError("all recipes are judged by one monitor, so set it for all.")
             options = overlay(shared, _chosen(own))
-            if has_phase and not _has_last_phase(options):
-                options["sentence_steps"] = 0  # The phase's other options are for other recipes.
+            if has_steps and not _with_preset(options, None).get("sentence_steps"):
+                options["sentence_steps"] = 0  # The other `sentence_` options are for the others.
             chosen[name] = settle(options)
         except InputError as error:
             raise InputError(f"In the recipe {name!r}, {error}") from None
@@ -127,8 +130,3 @@ def recipe_settings(
             f"The presets are judged by {' and '.join(monitors)}. Give one --monitor for all."
         )
     return chosen
-
-
-def _has_last_phase(options: Mapping[str, Any]) -> bool:
-    inherited = None if "schedule" in options else _preset_of(options).run.get("sentence_steps")
-    return bool(options.get("sentence_steps", inherited))

@@ -23,7 +23,7 @@ _STEPS_BETWEEN_POINTS = 20
 
 
 class Recorder(TranslationScore):
-    """Goes on from an `earlier` one's state. In the last phase, it counts from `after_step`."""
+    """Goes on from an `earlier` one's state. Its steps count on from `after_step`."""
 
     state_key, logs_epochs = "Recorder", False
 
@@ -111,7 +111,7 @@ class Recorder(TranslationScore):
             )
             tf.summary.text("translations", text)
             self._writer.flush()
-        place = "Last phase" if self._after_step else f"Epoch {epoch}"
+        place = "Sequence-level training" if self._after_step else f"Epoch {epoch}"
         sampled = f"sampled {logs['sampled_share']:.1%}, " if "sampled_share" in logs else ""
         lead = f"{place}, step {self.total_step}: {progress_bar.describe(logs, ', ')}, {sampled}"
         value, mark = logs[f"val_{self.monitor}"], ""
@@ -127,8 +127,8 @@ class Recorder(TranslationScore):
 
     def _write_rows(self) -> None:
         """Writes them whole from the checkpointed ones, so that a resume repeats none."""
-        with files.replacing(self._folder / run_folder.METRICS) as partial:
-            partial.write_text("".join(json.dumps(row) + "\n" for row in self.rows))
+        text = "".join(json.dumps(row) + "\n" for row in self.rows)
+        run_folder.write_text(self._folder / run_folder.METRICS, text)
 
     @property
     def total_step(self) -> int:

@@ -60,8 +60,8 @@ class ProgressBar(RunCallback):
             run.steps_left, (run.epochs - run.epoch) * self.params["steps"] - run.batch
         )
         left = min(left, 60 * run.minutes - run.seconds) if run.minutes else left
-        is_last_phase = isinstance(self.model.step.objective, SentenceObjective)
-        place = "last phase" if is_last_phase else f"epoch {run.epoch + 1}"
+        is_sequence_level = isinstance(self.model.step.objective, SentenceObjective)
+        place = "sequence-level" if is_sequence_level else f"epoch {run.epoch + 1}"
         text = f"{place}  {describe(logs, '  ')}  "
         if len(self._recent) < _STEPS_TO_SETTLE:
             text += "warming up"

@@ -11,16 +11,19 @@ from ss_keras.errors import InputError, check_unchanged, check_version
 from ss_keras.ops.files import replacing
 from ss_keras.runs import migrations
 from ss_keras.runs.defaults import Defaults
-from ss_keras.runs.settings import LENGTHS, Settings, flag
+from ss_keras.runs.settings import DATA, LENGTHS, Settings, flag
+from ss_keras.text.loading import load_model
+from ss_keras.text.seq2seq import Seq2Seq
 from ss_keras.tokens.corpus import Corpus
 
 FORMAT_VERSION = 2
 MANIFEST, MODEL, METRICS, TENSORBOARD = "run.json", "model.keras", "metrics.jsonl", "tensorboard"
 LOCK = ".run.lock"
-LAST_PHASE = "last-phase-after-{}"
+# The checkpoint of the sequence-level training that follows a step. More epochs lead to a new one.
+SEQUENCE_LEVEL = "last-phase-after-{}"
 PARENT = "--init-from"
 # These may change between starts. The data is known by its content, wherever it lies.
-_FREE = ("output", "init_from", "checkpoint_minutes", "xla")
+_FREE = (*DATA, "output", "init_from", "checkpoint_minutes", "xla")
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -66,18 +69,17 @@ def model_path(path: Path) -> Path:
     return path / MODEL
 
 
+def open_model(path: Path, **changes: Any) -> Seq2Seq:
+    return load_model(model_path(path), **changes)
+
+
 def what_is_left(folder: Path) -> str:
     """Advice for a run without its best model."""
-    found = [*folder.glob(f"{LAST_PHASE.format('*')}/{checkpoint_file.FILE_NAME}")]
+    found = [*folder.glob(f"{SEQUENCE_LEVEL.format('*')}/{checkpoint_file.FILE_NAME}")]
     found += folder.glob(checkpoint_file.FILE_NAME)
     if not found:
         return "No checkpoint is left either, so train it again."
     return f"The run's latest model is {found[0]}: use that file, or copy it to {folder / MODEL}."
-
-
-def last_phase(folder: Path, step: int) -> Path:
-    """Where the last phase keeps its checkpoint. More epochs lead to a new one."""
-    return folder / LAST_PHASE.format(step)
 
 
 def check_is_free(folder: Path) -> None:
@@ -92,8 +94,7 @@ def check_is_free(folder: Path) -> None:
 
 def stored_defaults(folder: Path) -> Defaults | None:
     """Those of the run in `folder`, if there is one that would resume."""
-    has_run = (folder / MANIFEST).exists() and _holds_training(folder, _read_state(folder))
-    return Defaults(**read_manifest(folder)["defaults"]) if has_run else None
+    return Defaults(**read_manifest(folder)["defaults"]) if _holds_training(folder) else None
 
 
 def _read_state(folder: Path) -> dict[str, Any] | None:
@@ -107,8 +108,10 @@ def _way_on(folder: Path) -> str:
     return f"To go on from its best model, pass --init-from {folder} and another --output."
 
 
-def _holds_training(folder: Path, state: dict[str, Any] | None) -> bool:
-    if state and state["step"]:
+def _holds_training(folder: Path) -> bool:
+    if not (folder / MANIFEST).exists():
+        return False
+    if (state := _read_state(folder)) and state["step"]:
         return True
     # Fine-tuning keeps its starting model before it has taken a step.
     is_start = (folder / METRICS).exists() and (folder / METRICS).read_bytes().count(b"\n") == 1
@@ -120,11 +123,7 @@ def describe(
 ) -> dict[str, Any]:
     """The manifest of a run. If it is stored in `folder`, it needs its starting model no more."""
     settings = defaults.fill(settings)
-    values = {
-        field.name: getattr(settings, field.name)
-        for field in dataclasses.fields(settings)
-        if field.metadata["group"] != "Data" and field.name not in _FREE
-    }
+    values = {k: v for k, v in dataclasses.asdict(settings).items() if k not in _FREE}
     data = {"the training data": train.summary, "the validation data": valid.summary}
     if folder and (parent := _lost_parent(settings, folder)):
         data[PARENT] = parent
@@ -143,28 +142,25 @@ def _lost_parent(settings: Settings, folder: Path) -> str | None:
     if path := settings.init_from:
         if (path / MODEL if path.is_dir() else path).exists():
             return None
-    elif not _holds_training(folder, _read_state(folder)):
+    elif not _holds_training(folder):
         return None
     return read_manifest(folder)["data"].get(PARENT)
 
 
 def resumes(folder: Path, settings: Settings, manifest: dict[str, Any]) -> bool:
     """Whether the folder holds some training of this run. It refuses that of another run."""
-    if not (folder / MANIFEST).exists():
+    if not _holds_training(folder) and not _lost_parent(settings, folder):
         return False
-    stored, state = read_manifest(folder), _read_state(folder)
-    if not _holds_training(folder, state) and not _lost_parent(settings, folder):
-        return False
-    if state is None:
+    if _read_state(folder) is None:
         raise InputError(
             f"{folder} has lost its {checkpoint_file.FILE_NAME}, so the run cannot resume. "
             + _way_on(folder)
         )
+    stored = read_manifest(folder)
     # A setting that is newer than the folder had its default.
-    defaults = {field.name: field.default for field in dataclasses.fields(Settings)}
-    before = {name: stored["settings"].get(name, defaults[name]) for name in manifest["settings"]}
+    before = {k: stored["settings"].get(k, getattr(Settings, k)) for k in manifest["settings"]}
     del before["micro_batches"]  # It is the remedy for a lack of memory.
-    if not before["sentence_steps"]:  # A last phase can be added to any run.
+    if not before["sentence_steps"]:  # Sequence-level training can be added to any run.
         before = {name: value for name, value in before.items() if not name.startswith("sentence_")}
     for name in before.keys() & {*LENGTHS, "sentence_steps"}:
         if before[name] and (manifest["settings"][name] or 0) > before[name]:

@@ -97,21 +97,21 @@ def train(
                     f"Stopped early: {recorder.wait} scores brought no better {settings.monitor}."
                 )
 
-        recorder = Recorder(valid, folder, settings, defaults, _record_of_last_phase(folder))
+        recorder = Recorder(valid, folder, settings, defaults, _later_record(folder))
         limits = settings.given("steps", "minutes")
         length = PhaseLength(recorder, time.monotonic() - began, settings.sentence_steps, **limits)
         saving = _PausingCheckpoint(folder, settings.checkpoint_minutes, pause_after)
         if settings.sentence_steps:
-            saving.subject = "The first phase"
+            saving.subject = "The cross-entropy training"
         fit(settings.epochs, recorder, length, sampling, saving)
 
         if settings.sentence_steps:
-            log.info(f"The last phase: {settings.sentence_steps:,} steps on sampled sentences.")
+            log.info(f"Sequence-level training, for {settings.sentence_steps:,} steps.")
             with strategy.scope():
-                building.compile_model(model, settings, defaults, last_phase=True)
-            phase_folder = run_folder.last_phase(folder, length.run.step)
-            for outdated in folder.glob(run_folder.LAST_PHASE.format("*")) if is_chief else ():
-                if outdated != phase_folder:
+                building.compile_sequence_level(model, settings)
+            phase_folder = folder / run_folder.SEQUENCE_LEVEL.format(length.run.step)
+            for outdated in folder.glob(run_folder.SEQUENCE_LEVEL.format("*")):
+                if is_chief and outdated != phase_folder:
                     shutil.rmtree(outdated)
             record, first = recorder.get_state(), length.run
             recorder = Recorder(valid, folder, settings, defaults, record, after_step=first.step)
@@ -121,8 +121,8 @@ def train(
             fit(None, recorder, phase, saving)
             if phase.run.steps_left and phase.run.is_over:
                 log.warning(
-                    f"The time ran out after {phase.run.step:,} of the last phase's "
-                    f"{settings.sentence_steps:,} steps. Allow more --minutes."
+                    f"The time ran out after {phase.run.step:,} of the "
+                    f"{settings.sentence_steps:,} sequence-level steps. Allow more --minutes."
                 )
         best = recorder.best_row()
         _check_best_model(model, folder, best["step"], best["step"] == recorder.total_step)
@@ -138,7 +138,7 @@ def _describe_choices(asked: Settings, settings: Settings, defaults: Defaults) -
     if "epsilon" in (optimizer := defaults.optimizer_changes(settings)):
         rate = optimizer["learning_rate"]
         words += f", and the optimizer for fine-tuning, with a learning rate of {rate:g}"
-    return f"Chosen for this run: {words.removeprefix(', and ') or 'only the usual defaults'}."
+    return f"Chosen for this run: {words.removeprefix(', and ') or 'nothing beyond your options'}."
 
 
 def _check_best_model(model: Seq2Seq, folder: Path, step: int, is_at_hand: bool) -> None:
@@ -159,10 +159,10 @@ def _check_best_model(model: Seq2Seq, folder: Path, step: int, is_at_hand: bool)
     log.warning(f"{lost} It has been written again from the checkpoint.")
 
 
-def _record_of_last_phase(folder: Path) -> dict[str, Any] | None:
-    """If a last phase has followed the checkpoint, it holds the later record of the run."""
-    state = checkpoint_file.read_state(folder)
-    state = state and checkpoint_file.read_state(run_folder.last_phase(folder, state["step"]))
+def _later_record(folder: Path) -> dict[str, Any] | None:
+    """The `Recorder`'s state in any sequence-level training that has followed the checkpoint."""
+    if state := checkpoint_file.read_state(folder):
+        state = checkpoint_file.read_state(folder / run_folder.SEQUENCE_LEVEL.format(state["step"]))
     return state["callbacks"][f"{Recorder.state_key}_0"]["own"] if state else None
 
 

@@ -2,9 +2,12 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from ss_keras.errors import MAX_SAMPLES, InputError, check_choice, check_number, local_path, plain
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
+
+from ss_keras.errors import MAX_SAMPLES, MAX_SEED, InputError, check_choice, local_path
+from ss_keras.options import Count, Positive, Rate, checked_options
 from ss_keras.text.architecture import Architecture
 from ss_keras.text.presets import LATE_SCHEDULE, LITTLE_TEXT_PAIRS, LITTLE_TEXT_SCHEDULE, PRESETS
 from ss_keras.tokens.corpus import Corpus
@@ -12,11 +15,17 @@ from ss_keras.tokens.optimizers import FINE_TUNING
 from ss_keras.tokens.scoring import MONITORS
 
 PRECISIONS = {"float32": "float32", "bfloat16": "mixed_bfloat16", "float16": "mixed_float16"}
-SCHEDULES = ("none", "constant", "linear", "exponential", "inverse_sigmoid")
-FEEDS = ("argmax", "sample", "mixture", "random", "word_dropout")
-SENTENCE_SCORES = ("overlap", "edit_distance")
+CHOICES: dict[str, Any] = {
+    "schedule": ("none", "constant", "linear", "exponential", "inverse_sigmoid"),
+    "monitor": MONITORS,
+    "precision": PRECISIONS,
+    "feed": ("argmax", "sample", "mixture", "random", "word_dropout"),
+    "sentence_score": ("overlap", "edit_distance"),
+}
+LENGTHS = ("epochs", "steps", "minutes")
+ALTERNATIVES = (LENGTHS, ("batch_tokens", "batch_size"))
 
-_SEQUENCE_LEVEL = "Sequence-level training (the last phase)"
+_SEQUENCE_LEVEL = "Sequence-level (minimum-risk) training"
 _START, _FLOOR = LATE_SCHEDULE["decay_start"], LATE_SCHEDULE["floor"]
 _OR_HALF = ", or half that on a small corpus of words"
 _VOCABULARY_RULE = "subwords for sentences, and otherwise characters or symbols"
@@ -32,18 +41,43 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def _first(options: dict[str, Any]) -> str:
+    return flag(next(iter(options)))
+
+
 def as_choice(typed: str) -> str:
     return typed.lower().replace("-", "_")
+
+
+def _choice(typed: str, field: ValidationInfo) -> str:
+    """`Architecture` checks the choices that are not in `CHOICES`."""
+    choice = as_choice(typed)
+    if field.field_name == "precision":
+        choice = choice.removeprefix("mixed_")  # as Keras names it
+    if field.field_name in CHOICES:
+        check_choice(field.field_name, choice, CHOICES[field.field_name])
+    return choice
+
+
+def _texts(given: Any) -> list[str] | None:
+    return [given] if isinstance(given, str) else list(given or ()) or None
+
+
+_Choice = Annotated[str, AfterValidator(_choice)]
+_Texts = Annotated[list[str] | None, BeforeValidator(_texts)]
+_Path = Annotated[Path, Field(strict=False)]
+_NotNegative = Annotated[float, Field(ge=0)]
+_Temperature = Annotated[float, Field(ge=0.01)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Pairs:
     """Where pairs come from."""
 
-    source: Path | None = _option("Data", "A file of source texts, one on each line.")
-    target: Path | None = _option("Data", "A file of their targets, line for line.")
-    pairs: Path | None = _option("Data", "Or one table of both: TSV, CSV, JSON or JSON Lines.")
-    source_column: list[str] | None = _option(
+    source: _Path | None = _option("Data", "A file of source texts, one on each line.")
+    target: _Path | None = _option("Data", "A file of their targets, line for line.")
+    pairs: _Path | None = _option("Data", "Or one table of both: TSV, CSV, JSON or JSON Lines.")
+    source_column: _Texts = _option(
         "Data",
         "The table's source column, by name or by number from 1. 1,3 joins two.",
         shown="the first of two, unless the names say otherwise",
@@ -52,7 +86,7 @@ class Pairs:
     header: bool | None = _option(
         "Data",
         "Whether the table's first row is a header.",
-        shown="only if it holds usual column names",
+        shown="only if it holds common column names",
     )
     encoding: str = _option(
         "Data", "The files' text encoding, unless a byte-order mark gives it.", "utf-8"
@@ -77,53 +111,57 @@ class Pairs:
         raise InputError("Give either {} and {}, or {}.".format(*map(flag, names)))
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@checked_options
 class Settings(Pairs):
     """One run. Each field is an option of the command, and a key of its TOML file."""
 
-    valid_source: Path | None = _option(
+    valid_source: _Path | None = _option(
         "Data", "Validation sources.", shown="one training source in 20 is held out"
     )
-    valid_target: Path | None = _option("Data", "Their targets.")
-    valid_pairs: Path | None = _option("Data", "Or a table of validation pairs.")
+    valid_target: _Path | None = _option("Data", "Their targets.")
+    valid_pairs: _Path | None = _option("Data", "Or a table of validation pairs.")
 
-    output: Path | None = _option(
+    output: _Path | None = _option(
         "Run", "The folder for the model and its checkpoints. If it holds this run, that resumes."
     )
-    epochs: int | None = _option(
+    epochs: Count | None = _option(
         "Run",
         "How many passes over the data to train for.",
         shown="12, or up to 200 on little text",
     )
-    steps: int | None = _option("Run", "Or how many batches.")
-    minutes: float | None = _option("Run", "Or how many minutes the whole command may take.")
-    seed: int = _option("Run", "Fixes the first weights and every random draw.", 0)
-    validate_every: int | None = _option(
+    steps: Count | None = _option("Run", "Or how many batches.")
+    minutes: Positive | None = _option("Run", "Or how many minutes the whole command may take.")
+    seed: Annotated[int, Field(ge=0, le=MAX_SEED)] = _option(
+        "Run", "Fixes the first weights and every random draw.", 0
+    )
+    validate_every: Count | None = _option(
         "Run", "How many batches between validations.", shown="an epoch, or 125 on little text"
     )
-    monitor: str | None = _option(
+    monitor: _Choice | None = _option(
         "Run",
         f"The validation score that picks the best model: {', '.join(MONITORS)}.",
         shown="bleu for sentences, and otherwise an error rate",
     )
-    patience: int | None = _option(
+    patience: Count | None = _option(
         "Run", "Stop after this many validations without a better score.", shown="never stop early"
     )
-    checkpoint_minutes: float = _option("Run", "Minutes between checkpoints in an epoch.", 3.0)
+    checkpoint_minutes: _NotNegative = _option(
+        "Run", "Minutes between checkpoints in an epoch.", 3.0
+    )
 
-    schedule: str | None = _option(
+    schedule: _Choice | None = _option(
         "Sampling",
         "How ε changes over the run. ε is the probability that the decoder is fed the true "
         "previous token, and not its own prediction. One of none (teacher forcing: ε stays at 1), "
-        f"{', '.join(SCHEDULES[1:])}.",
+        f"{', '.join(CHOICES['schedule'][1:])}.",
         shown=f"ε is 1 for the first {_START:.0%} of the run, and then falls linearly to {_FLOOR}. "
         f"For a new model on up to {LITTLE_TEXT_PAIRS} pairs, it is "
         f"{LITTLE_TEXT_SCHEDULE['floor']} throughout, unless you give --floor or --decay-start",
     )
-    floor: float | None = _option(
+    floor: Annotated[float, Field(ge=0, le=1)] | None = _option(
         "Sampling", "The value that ε falls to.", shown=f"{_FLOOR}, or 0.75 if you give --schedule"
     )
-    decay_start: float | None = _option(
+    decay_start: Rate | None = _option(
         "Sampling",
         "The share of the run, from 0 to 1, before ε starts to fall.",
         shown=f"{_START}, or 0 if you give --schedule",
@@ -136,50 +174,50 @@ class Settings(Pairs):
     decay_b: float | None = _option(
         "Sampling", "PaddlePaddle's decay_b: the more target tokens, the slower ε falls."
     )
-    feed: str | None = _option(
+    feed: _Choice | None = _option(
         "Sampling",
         "What replaces a true token: argmax (the likeliest token), sample (a draw from the "
         "softmax) or mixture (the mean embedding under it). random (any token) and word_dropout "
         "(zeros) only add noise, as baselines.",
         shown="argmax",
     )
-    feed_temperature: float | None = _option(
+    feed_temperature: _Temperature | None = _option(
         "Sampling", "The softmax's temperature, for --feed sample or mixture.", shown=1
     )
 
-    sentence_steps: int | None = _option(
+    sentence_steps: Annotated[int, Field(ge=0)] | None = _option(
         _SEQUENCE_LEVEL,
         "After the epochs, train for this many batches on whole sentences that the model samples, "
         "weighted by their scores (minimum-risk training).",
         shown=0,
     )
-    sentence_weight: float | None = _option(
+    sentence_weight: _NotNegative | None = _option(
         _SEQUENCE_LEVEL,
         "How much the sampled sentences count, relative to cross-entropy. With 0, the same steps "
         "run on cross-entropy alone, as a baseline.",
         shown=100,
     )
-    sentence_samples: int | None = _option(
+    sentence_samples: Annotated[int, Field(ge=2, le=MAX_SAMPLES)] | None = _option(
         _SEQUENCE_LEVEL, "How many sentences to sample for each source.", shown=4
     )
-    sentence_temperature: float | None = _option(
+    sentence_temperature: _Temperature | None = _option(
         _SEQUENCE_LEVEL, "The softmax's temperature when they are sampled.", shown=1
     )
-    sentence_score: str | None = _option(
+    sentence_score: _Choice | None = _option(
         _SEQUENCE_LEVEL,
         "How they are scored: overlap (shared n-grams, as in BLEU) or edit_distance.",
         shown="overlap",
     )
-    sentence_learning_rate: float | None = _option(
+    sentence_learning_rate: Positive | None = _option(
         _SEQUENCE_LEVEL,
         "The learning rate of these steps.",
         shown="a tenth of --learning-rate, or of the preset's",
     )
 
-    init_from: Path | None = _option(
+    init_from: _Path | None = _option(
         "Model", "Fine-tune the model in this run folder or .keras file.", shown="a new model"
     )
-    preset: str | None = _option(
+    preset: _Choice | None = _option(
         "Model",
         f"Other defaults for the model and its training: {', '.join(PRESETS)}. Your options win.",
         shown="default",
@@ -190,14 +228,14 @@ class Settings(Pairs):
     units: int | None = _option(
         "Model", "The width of the recurrent cells.", shown=f"{Architecture.units}{_OR_HALF}"
     )
-    cell_type: str | None = _option("Model", "gru or lstm.", shown=Architecture.cell_type)
+    cell_type: _Choice | None = _option("Model", "gru or lstm.", shown=Architecture.cell_type)
     num_encoder_layers: int | None = _option(
         "Model", "How many bidirectional encoder layers.", shown=Architecture.num_encoder_layers
     )
     num_decoder_layers: int | None = _option(
         "Model", "How many decoder layers.", shown=Architecture.num_decoder_layers
     )
-    attention: str | None = _option("Model", "additive or dot.", shown=Architecture.attention)
+    attention: _Choice | None = _option("Model", "additive or dot.", shown=Architecture.attention)
     dropout: float | None = _option(
         "Model",
         "One dropout rate for the whole model.",
@@ -229,30 +267,30 @@ class Settings(Pairs):
     vocabulary_size: int | None = _option(
         "Vocabulary", "The most tokens in a vocabulary.", shown="by the corpus's size, up to 32,000"
     )
-    placeholder: list[str] | None = _option(
+    placeholder: _Texts = _option(
         "Vocabulary", "Text that stays one token, such as {name}. Repeat it for several."
     )
 
-    learning_rate: float | None = _option(
+    learning_rate: Positive | None = _option(
         "Optimizer",
         "Adam's peak learning rate.",
         shown=f"{Architecture.usual_learning_rate}, or {FINE_TUNING['learning_rate']} to fine-tune",
     )
-    batch_tokens: int | None = _option(
+    batch_tokens: Count | None = _option(
         "Optimizer",
         "How many target tokens a batch holds, over all devices.",
         shown=f"{Architecture.usual_batch_tokens:,} for each device, or fewer on little text",
     )
-    batch_size: int | None = _option("Optimizer", "Or how many pairs.")
-    micro_batches: int = _option(
+    batch_size: Count | None = _option("Optimizer", "Or how many pairs.")
+    micro_batches: Count = _option(
         "Optimizer", "Save memory by accumulating each batch's gradient over this many parts.", 1
     )
-    averaging: float | None = _option(
+    averaging: Rate | None = _option(
         "Optimizer",
         "Validate and save a moving average of the weights, with this momentum, such as 0.99.",
         shown="no average",
     )
-    precision: str = _option(
+    precision: _Choice = _option(
         "Optimizer", "float32, or mixed precision in bfloat16 or float16.", "float32"
     )
     xla: bool = _option(
@@ -262,45 +300,27 @@ class Settings(Pairs):
     )
 
     def __post_init__(self) -> None:
-        for name in (*_CHOICES, "preset", "cell_type", "attention"):
-            if isinstance(value := getattr(self, name), str):
-                object.__setattr__(self, name, as_choice(value))
-        object.__setattr__(self, "precision", self.precision.removeprefix("mixed_"))
-        texts = [self.placeholder] if isinstance(self.placeholder, str) else self.placeholder
-        object.__setattr__(self, "placeholder", list(texts or ()) or None)
         if self.output:
-            local_path(flag("output"), self.output)
-        object.__setattr__(self, "init_from", self.init_from and Path(self.init_from))
-        for name, value in self.given(*_CHOICES).items():
-            check_choice(flag(name), value, _CHOICES[name])
-        for name, value in self.given(*_RANGES).items():
-            check_number(flag(name), value, **_RANGES[name])
-        for field in dataclasses.fields(self):
-            # Python may give 0 where the command line gives 0.0, and the two are one run.
-            value = plain(getattr(self, field.name))
-            is_whole = field.type in (float, float | None) and type(value) is int
-            object.__setattr__(self, field.name, float(value) if is_whole else value)
+            local_path("output", self.output)
         for names in ALTERNATIVES:
             if len(given := self.given(*names)) > 1:
                 raise InputError(f"Give only one of {' and '.join(map(flag, given))}.")
         if self.init_from and (fixed := self.given(*SHAPE, *VOCABULARY)):
-            raise InputError(f"{flag(next(iter(fixed)))} is fixed by the model in --init-from.")
+            raise InputError(f"{_first(fixed)} is fixed by the model in --init-from.")
         Architecture.create(**self.given(*SHAPE, *ADJUSTABLE))
         self._check_schedule()
         if self.feed_temperature and self.feed not in ("sample", "mixture"):
             raise InputError("--feed-temperature is for --feed sample or mixture.")
-        if self.sentence_steps is None and (idle := self.given(*LAST_PHASE)):
-            raise InputError(
-                f"{flag(next(iter(idle)))} is for a last phase: give --sentence-steps."
-            )
-        for name in () if self.sentence_steps else LAST_PHASE:
+        if self.sentence_steps is None and (idle := self.given(*SEQUENCE_LEVEL)):
+            raise InputError(f"{_first(idle)} needs --sentence-steps.")
+        for name in () if self.sentence_steps else SEQUENCE_LEVEL:
             object.__setattr__(self, name, None)
 
     def _check_schedule(self) -> None:
-        own, paddle = self.given("floor", "decay_start"), self.given("decay_a", "decay_b")
+        curve, paddle = self.given("floor", "decay_start"), self.given("decay_a", "decay_b")
         if self.schedule == "none" and (idle := self.given(*NEEDS_A_SCHEDULE)):
-            raise InputError(f"--schedule none takes no {flag(next(iter(idle)))}.")
-        if own and paddle:
+            raise InputError(f"--schedule none takes no {_first(idle)}.")
+        if curve and paddle:
             raise InputError("Give --floor and --decay-start, or --decay-a and --decay-b.")
         if self.schedule == "constant":
             if self.decay_start is not None or list(paddle) == ["decay_b"]:
@@ -317,7 +337,7 @@ class Settings(Pairs):
         return self.read(), self.read("valid_") if has_valid else None
 
 
-DATA, SAMPLING, LAST_PHASE, _MODEL, VOCABULARY = (
+DATA, SAMPLING, SEQUENCE_LEVEL, _MODEL, VOCABULARY = (
     tuple(field.name for field in dataclasses.fields(Settings) if field.metadata["group"] == group)
     for group in ("Data", "Sampling", _SEQUENCE_LEVEL, "Model", "Vocabulary")
 )
@@ -325,25 +345,3 @@ DATA, SAMPLING, LAST_PHASE, _MODEL, VOCABULARY = (
 ADJUSTABLE = ("dropout", "label_smoothing", "max_length")
 SHAPE = tuple(name for name in _MODEL if name not in (*ADJUSTABLE, "init_from"))
 NEEDS_A_SCHEDULE = tuple(name for name in SAMPLING if name != "schedule")
-
-LENGTHS = ("epochs", "steps", "minutes")
-ALTERNATIVES = (LENGTHS, ("batch_tokens", "batch_size"))
-_CHOICES: dict[str, Any] = {
-    "schedule": SCHEDULES,
-    "monitor": MONITORS,
-    "precision": PRECISIONS,
-    "feed": FEEDS,
-    "sentence_score": SENTENCE_SCORES,
-}
-_COUNTS = ("epochs", "steps", "validate_every", "patience", "batch_tokens", "batch_size")
-_RANGES: dict[str, dict[str, Any]] = {
-    **{name: {"low": 1, "whole": True} for name in (*_COUNTS, "micro_batches")},
-    **{name: {"above": 0} for name in ("minutes", "learning_rate", "sentence_learning_rate")},
-    **{name: {"low": 0, "below": 1} for name in ("decay_start", "averaging")},
-    **{name: {"low": 0.01} for name in ("feed_temperature", "sentence_temperature")},
-    **{name: {"low": 0} for name in ("checkpoint_minutes", "sentence_weight")},
-    "floor": {"low": 0, "high": 1},
-    "sentence_steps": {"low": 0, "whole": True},
-    "sentence_samples": {"low": 2, "high": MAX_SAMPLES, "whole": True},
-    "seed": {"low": 0, "high": 2**31 - 1, "whole": True},
-}

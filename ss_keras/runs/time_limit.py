@@ -8,10 +8,10 @@ from ss_keras.training.run import Run
 
 # Saving the last checkpoint, and leaving the process.
 _SECONDS_TO_EXIT = 3
-# A last phase is left the time that it should need, up to a share of the run.
-_LAST_PHASE_SHARE = 0.25
+# Sequence-level training is left the time that it should need, up to a share of the run.
+_SEQUENCE_LEVEL_SHARE = 0.25
 _SECONDS_TO_COMPILE = 90
-_LAST_PHASE_STEP_COST = 5
+_STEP_COST = 5  # of one of its steps, in steps on cross-entropy
 
 
 class PhaseLength(RunLength):
@@ -31,7 +31,7 @@ class PhaseLength(RunLength):
         run = self.run
         run.reserved_seconds = _SECONDS_TO_EXIT + self._scorer.seconds_to_score
         if run.minutes and self._steps_to_follow and run.step:
-            seconds = self._steps_to_follow * _LAST_PHASE_STEP_COST * run.seconds / run.step
-            most = _LAST_PHASE_SHARE * 60 * run.minutes
+            seconds = self._steps_to_follow * _STEP_COST * run.seconds / run.step
+            most = _SEQUENCE_LEVEL_SHARE * 60 * run.minutes
             run.reserved_seconds += min(most, _SECONDS_TO_COMPILE + seconds)
         super().on_train_batch_end(batch, logs)

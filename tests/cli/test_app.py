@@ -8,6 +8,7 @@ import sys
 import pytest
 from toy import command, toy_files
 
+from ss_keras.errors import InputError
 from ss_keras.runs.merge_settings import as_flags, overlay
 from ss_keras.runs.settings import Settings
 from ss_keras.runs.settings_file import read_toml
@@ -92,6 +93,8 @@ TRAIN = "train --pairs train.tsv --output run"
         ("compare --pairs train.tsv --output s3://bucket/run", "local path"),
         (f"{TRAIN} --monitor word_error_rate", "sequence_error_rate"),
         (f"{TRAIN} --epochs 2 --minutes 1", "only one of --epochs and --minutes"),
+        (f"{TRAIN} --epochs 0", "--epochs must be greater than or equal to 1"),
+        (f"{TRAIN} --floor nan", "--floor must be"),
         (f"{TRAIN} --schedule cosine", "inverse_sigmoid"),
         (f"{TRAIN} --schedule none --floor 0.5", "takes no --floor"),
         (f"{TRAIN} --schedule linear --decay-a 0.5", "--decay-b"),
@@ -153,6 +156,12 @@ def test_printed_flags_stay_text_in_a_shell():
 )
 def test_an_option_replaces_those_that_it_rules_out(under, over, kept):
     assert overlay(under, over) == kept | over
+
+
+@pytest.mark.parametrize("wrong", [{"xla": "no"}, {"shared_vocabulary": "no"}, {"epochs": 1.5}])
+def test_a_setting_of_the_wrong_type_is_refused_by_name(wrong):
+    with pytest.raises(InputError, match=f"`{next(iter(wrong))}` must be"):
+        Settings(**wrong)
 
 
 def test_one_placeholder_is_not_split_into_letters():

@@ -222,14 +222,14 @@ def test_a_terminal_shows_the_bar(train, tmp_path, monkeypatch, capsys):
         assert words in err
 
 
-def test_the_clock_leaves_time_for_the_last_phase(train, tmp_path, monkeypatch, capsys):
+def test_the_clock_leaves_time_for_sequence_level_training(train, tmp_path, monkeypatch, capsys):
     # Each reading of the clock takes ten minutes, so that real seconds do not count.
     monkeypatch.setattr("ss_keras.training.run.monotonic", itertools.count(0, 600).__next__)
     options = ("--minutes", 85, "--sentence-steps", 50, "--sentence-weight", 0)
     assert command(*train, *options, "--output", tmp_path) == 0
     *_, first, last = metrics(tmp_path)
     assert (first["step"], last["step"]) == (7, 9)
-    assert "ran out after 2 of the last phase's 50 steps" in capsys.readouterr().err
+    assert "ran out after 2 of the 50 sequence-level steps" in capsys.readouterr().err
 
 
 def test_a_typed_length_replaces_the_files(train, tmp_path, monkeypatch):

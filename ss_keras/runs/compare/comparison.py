@@ -54,9 +54,9 @@ def compare(
         valid: The pairs that the recipes are judged on.
         output: The folder for the runs, `comparison.json` and `comparison.html`.
         recipes: By name, each one's options of `ss-keras train`, such as `{"floor": 0.9}`. The
-            first is the baseline. By default: teacher forcing, the default schedule, and the
-            last phase (sequence-level fine-tuning) with its control, which takes the same steps
-            on cross-entropy alone.
+            first is the baseline. By default: teacher forcing, the default schedule, and
+            sequence-level training (named "last phase") with its control, which takes the same
+            steps on cross-entropy alone.
         seeds: How many runs of each recipe. Their seeds count up from the `seed` setting.
         test: Pairs to score as well. They have no say in the recommendation.
         beam_size: The search that is scored besides greedy search. By default, the model's own.

@@ -57,7 +57,11 @@ def page(results: dict[str, Any]) -> str:
 
     monitor = results["monitor"]
     for heading, label, points in (
-        ("Schedules", "ε before the last phase", lambda run: run["teacher_forcing_probability"]),
+        (
+            "Schedules",
+            "teacher-forcing probability ε",
+            lambda run: run["teacher_forcing_probability"],
+        ),
         ("Learning curves", f"{_LABELS[monitor]} on valid, greedy", curve(monitor)),
         ("Output length", "length ratio on valid, greedy", curve("length_ratio")),
     ):

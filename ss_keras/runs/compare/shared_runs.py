@@ -14,7 +14,7 @@ from ss_keras.callbacks import checkpoint_file
 from ss_keras.errors import log
 from ss_keras.runs import building, run_folder, runner
 from ss_keras.runs.defaults import Defaults
-from ss_keras.runs.settings import LAST_PHASE, SAMPLING, VOCABULARY, Settings
+from ss_keras.runs.settings import SAMPLING, SEQUENCE_LEVEL, VOCABULARY, Settings
 from ss_keras.text.seq2seq import Seq2Seq
 from ss_keras.tokens.corpus import Corpus
 
@@ -22,8 +22,8 @@ from ss_keras.tokens.corpus import Corpus
 class Runs:
     """Run folders named after their settings and data, so that what is there is never run again.
 
-    A run forks at two places: where its schedule leaves teacher forcing, and before its last
-    phase. A fork is a resume, so it gives the weights that the run would have had alone.
+    A run forks at two places: where its schedule leaves teacher forcing, and before its
+    sequence-level training. A fork is a resume, so it gives the weights that the run has alone.
     """
 
     def __init__(self, folder: Path, data: tuple[Corpus, Corpus], shared: Settings) -> None:
@@ -63,13 +63,13 @@ class Runs:
 
     def train(self, settings: Settings) -> Seq2Seq:
         """The run's last model."""
-        folder, first_phase = self.folder(settings), _without(settings, LAST_PHASE)
+        folder, pretraining = self.folder(settings), _without(settings, SEQUENCE_LEVEL)
         # On the clock, no two runs take the same steps.
         if not folder.exists() and not settings.minutes:
             if settings.sentence_steps:
-                self.train(first_phase)
-                self._fork(self.folder(first_phase), settings)
-            elif start := self._shared_start(first_phase):
+                self.train(pretraining)
+                self._fork(self.folder(pretraining), settings)
+            elif start := self._shared_start(pretraining):
                 self._fork(start, settings, new_sampling=True)
         return self._train(settings, folder)
 
@@ -77,7 +77,7 @@ class Runs:
         """Trains the teacher-forced steps that this run shares with another, if there are any."""
         trunk = _teacher_forced(settings)
         shares = {
-            self.folder(_without(other, LAST_PHASE)): share
+            self.folder(_without(other, SEQUENCE_LEVEL)): share
             for other in self.planned
             if _teacher_forced(other) == trunk and (share := _teacher_forced_share(other))
         }
@@ -103,8 +103,7 @@ class Runs:
 
 def _key(manifest: dict[str, Any]) -> str:
     """Only what was chosen, so that it outlasts a release that adds a setting."""
-    unset = dataclasses.asdict(Settings())
-    chosen = {k: v for k, v in manifest["settings"].items() if v != unset.get(k)}
+    chosen = {k: v for k, v in manifest["settings"].items() if v != getattr(Settings, k, None)}
     return json.dumps([manifest["data"], chosen], sort_keys=True)
 
 
@@ -113,7 +112,7 @@ def _without(settings: Settings, names: Sequence[str]) -> Settings:
 
 
 def _teacher_forced(settings: Settings) -> Settings:
-    return dataclasses.replace(_without(settings, (*SAMPLING, *LAST_PHASE)), schedule="none")
+    return dataclasses.replace(_without(settings, (*SAMPLING, *SEQUENCE_LEVEL)), schedule="none")
 
 
 def _teacher_forced_share(settings: Settings) -> float:

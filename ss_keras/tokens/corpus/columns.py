@@ -67,18 +67,18 @@ def has_names(choice: Choice, cells: Iterable[str] = ()) -> bool:
 
 
 def is_header(cells: Sequence[str]) -> bool:
-    """Whether two cells are usual column names that differ: `German, Deutsch` is a translation."""
+    """Whether two cells are known column names that differ: `German, Deutsch` is a translation."""
     return len({_meaning(cell) for cell in cells} - {()}) >= 2
 
 
 def could_be_header(cells: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
-    """Whether a row reads as unusual column names, and not as one of the rows below it."""
+    """Whether a row reads as unknown column names, and not as one of the rows below it."""
     if not (below and _are_names(cells)):
         return False
     # `Ja` and `Hi` are words, where `ja` and `HI` may be language codes.
     meanings = {_meaning(x) for x in cells if x.strip() and not (len(x) < 4 and x.istitle())}
     if len(meanings) > 1 and not any(_meaning(cell) for row in below[:5] for cell in row):
-        return True  # A usual name beside an unusual one, such as `english,twi`.
+        return True  # A known name beside an unknown one, such as `english,twi`.
     if sum(any(map(_SENTENCE.search, row)) for row in below) >= 0.9 * len(below):
         return True  # Bare words above sentences.
     seen = {trait for row in below for trait in _traits(row)}

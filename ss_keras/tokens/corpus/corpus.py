@@ -75,7 +75,7 @@ class Corpus:
                 unless names such as `source` and `target` give the roles.
             target_column: One column, by its name in any letter case or its number from 1.
             header: Whether the table has a header. By default it has one if a column is chosen by
-                name, or if its first row holds usual column names, such as `source` or `German`.
+                name, or if its first row holds common column names, such as `source` or `German`.
             encoding: The file's text encoding, unless it has a byte-order mark.
 
         Returns:

@@ -49,7 +49,7 @@ def read_lines(binary_stream: BinaryIO, name: str, encoding: str = "utf-8") -> I
     return split_lines(_decode(iter(read, b""), name, encoding), name, MAX_LINE_CHARACTERS)
 
 
-def read_file(path: Path, encoding: str, limit: int) -> Iterator[str]:
+def read_file(path: Path, encoding: str, limit: int = MAX_LINE_CHARACTERS) -> Iterator[str]:
     """Yields the lines of a plain or compressed file, each cut to `limit` characters."""
     return split_lines(read_text(path, encoding), str(path), limit)
 

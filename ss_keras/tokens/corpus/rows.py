@@ -143,11 +143,11 @@ def _split_quoted(
 
 def _joins_rows(cells: list[str], separator: str, is_tight: bool = False) -> bool:
     """Whether the lines of one row would each be a row. In a tight file, `, ` is only prose."""
-    text = separator.join(cell if "\n" in cell else "x" * bool(cell) for cell in cells)
+    text = separator.join("x" if cell and "\n" not in cell else cell for cell in cells)
     boundary = re.escape(separator) + (r"(?=\S)" if is_tight else r"(?!\s*$)")
     counts = [len(re.findall(boundary, line)) for line in text.split("\n") if line.strip()]
-    usual, count = Counter(counts or [0]).most_common(1)[0]
-    is_wide = usual >= max(1, sum(map(bool, cells)) - 1)
+    commonest, count = Counter(counts or [0]).most_common(1)[0]
+    is_wide = commonest >= max(1, sum(map(bool, cells)) - 1)
     return is_wide and count > max(1, 0.7 * len(counts)) and '"' not in text
 
 

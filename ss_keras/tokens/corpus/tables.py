@@ -1,7 +1,7 @@
 """Rows to pairs: the title, header and columns of a TSV, CSV or JSON file."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from itertools import chain, islice
 from typing import Any
 
@@ -32,16 +32,20 @@ def read_table(path: Path, choice: Choice, header: bool | None, encoding: str) -
     return _read_rows(split_rows(chain([start], text), kind, name), choice, header, name)
 
 
+def _head(rows: Iterator[tuple[int, Any]], is_filled: Callable) -> Generator[Entry, None, list]:
+    """Returns the first rows, from the first filled one on. It yields the long rows before that."""
+    for number, row in rows:
+        if row is None:
+            yield number, _LONG_ROW
+        elif is_filled(row):
+            return [(number, row), *islice(rows, HEAD_ROWS)]
+    return []
+
+
 def _read_rows(
     rows: Iterator[Row], choice: Choice, header: bool | None, name: str
 ) -> Iterator[Entry]:
-    head: list[Row] = []
-    for number, cells in rows:
-        if cells is None:
-            yield number, _LONG_ROW
-        elif _filled(cells):
-            head = [(number, cells), *islice(rows, HEAD_ROWS)]
-            break
+    head: list[Row] = yield from _head(rows, _filled)
     filled = [(number, cells) for number, cells in head if cells and _filled(cells)]
     if not filled:
         return
@@ -62,7 +66,7 @@ def _read_rows(
     first = next((cells for cells in data if len(cells) == width), [])
     sources, target = choose_columns(choice, names, first, name, blank)
     if header is None and not names:
-        _refuse_unusual_header([row for row in filled if _filled(row[1]) > 1], name)
+        _refuse_unknown_header([row for row in filled if _filled(row[1]) > 1], name)
     header_pair = (join(names[i] for i in sources), names[target]) if names else None
 
     last = max(*sources, target)
@@ -108,7 +112,7 @@ def _find_header(
     return wide[0] if header else (0, [])
 
 
-def _refuse_unusual_header(rows: list[tuple[int, list[str]]], name: str) -> None:
+def _refuse_unknown_header(rows: list[tuple[int, list[str]]], name: str) -> None:
     if rows and could_be_header(rows[0][1], [cells for _, cells in rows[1:]]):
         number, cells = rows[0]
         raise InputError(
@@ -128,14 +132,9 @@ def _read_json(
     records: Iterator[tuple[int, Any]], choice: Choice, header: bool | None, name: str
 ) -> Iterator[Entry]:
     """Reads arrays as rows, and objects by their keys."""
-    for number, first in records:
-        if first:
-            break
-        if first is None:
-            yield number, _LONG_ROW
-    else:
+    if not (head := (yield from _head(records, bool))):
         return
-    head = [(number, first), *islice(records, HEAD_ROWS)]
+    number, first = head[0]
     records = ((n, _fields(record, type(first), n, name)) for n, record in chain(head, records))
     if isinstance(first, list):
         rows = ((n, row and [_text(cell, n, name) for cell in row]) for n, row in records)
@@ -143,8 +142,8 @@ def _read_json(
         return
 
     layouts = Counter(tuple(_fields(record, dict, n, name)) for n, record in head if record)
-    usual = max(layouts, key=lambda layout: (len(layout) > 1, layouts[layout], len(layout)))
-    keys = list(dict.fromkeys(chain(usual, *layouts)))
+    commonest = max(layouts, key=lambda layout: (len(layout) > 1, layouts[layout], len(layout)))
+    keys = list(dict.fromkeys(chain(commonest, *layouts)))
     if layouts.total() == 1 and has_names(choice) and not (len(keys) < 10 and is_header(keys)):
         raise InputError(f"{name} holds one object, whose keys are not column names. {LAYOUT}")
     row = _fields(first, dict, number, name)

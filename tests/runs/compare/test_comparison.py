@@ -57,7 +57,9 @@ def test_a_recipe_ties_with_itself_and_a_broken_one_is_worse(study):
 
 
 @pytest.mark.slow
-def test_a_last_phase_is_not_scored_by_the_run_that_it_forks_from(corpus, tmp_path, monkeypatch):
+def test_sequence_level_training_is_not_scored_by_the_run_that_it_forks_from(
+    corpus, tmp_path, monkeypatch
+):
     answers = [targets[0] for targets in corpus.references().values()]
 
     def train(chosen, defaults, folder, *_):
@@ -75,7 +77,7 @@ def test_a_last_phase_is_not_scored_by_the_run_that_it_forks_from(corpus, tmp_pa
     assert results["recommendation"]["recipe"] == "phase"
 
 
-def test_shared_options_of_the_last_phase_leave_other_recipes_alone():
+def test_shared_sequence_level_options_leave_other_recipes_alone():
     shared = {"sentence_steps": 50, "sentence_score": "edit_distance"}
     chosen = recipe_settings(None, shared).values()
     assert [(s.sentence_steps, s.sentence_score) for s in chosen] == [
