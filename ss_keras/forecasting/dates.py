@@ -21,6 +21,7 @@ TIME_NAME = re.compile(
 _YEAR = re.compile(r"(?<!\d)(18|19|20)\d\d")
 # Whole numbers that spell a date, by their digits.
 _COMPACT = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+_LAST_ROW_NUMBER = 10**8  # A larger label may be a Unix time.
 _CONVERT = "Write them as 2024-03-31 14:00, or convert them with pandas.to_datetime and a `format`."
 
 
@@ -38,8 +39,14 @@ def find_time_column(frame: Any, has_role: Collection[Any], what: str) -> str | 
             "column that holds them as `time_column`, or index the frame by dates. A column that "
             "holds no times must be dropped, or named in `targets` or as an input."
         )
+    if (parts := _dates_from_parts(frame)) is not None and not _has_even_parts(frame):
+        raise InputError(
+            f"The columns of {what} spell the times {parts[0]}, {parts[1]}, ..., which are not "
+            "consecutive. Make one column of them with pandas.to_datetime, and sort the rows by it."
+        )
     # Sorting, filtering and `groupby` leave unnamed row numbers in any order.
     are_labels = index.name is None and index.dtype.kind == "i" and not spells_dates(index)
+    are_labels = are_labels and not (len(index) and index.min() > _LAST_ROW_NUMBER)
     is_counted = index.dtype.kind in "if" and (np.diff(index) == 1).all()
     is_dated = spells_dates(index) and (index.name is not None or index.min() > 10**7)
     if is_dated or not (is_counted or (are_labels and not _are_years(index))):
@@ -147,16 +154,21 @@ def _may_be_times(values: Any) -> bool:
     return len(steps) > 2 and steps.min() > 0 and is_usual.mean() > 0.5
 
 
-def _has_even_parts(frame: Any) -> bool:
-    """Whether columns such as `year`, `month` and `day` show that the rows are consecutive."""
+def _dates_from_parts(frame: Any) -> Any:
+    """The distinct times that columns such as `year`, `month` and `day` spell, or None."""
     import pandas as pd
 
     names = ("year", "month", "day", "hour", "minute")
     parts = {str(name).lower(): x for name, x in frame.items() if str(name).lower() in names}
     times = _parsed({"month": 1, "day": 1, **parts}) if "year" in parts and len(frame) > 2 else None
-    if times is None or not (times.is_monotonic_increasing and times.is_unique):
+    return pd.DatetimeIndex(times) if times is not None and times.is_unique else None
+
+
+def _has_even_parts(frame: Any) -> bool:
+    """Whether those columns show that the rows are consecutive."""
+    if (times := _dates_from_parts(frame)) is None or not times.is_monotonic_increasing:
         return False
-    interval = Interval.of([times := pd.DatetimeIndex(times)])
+    interval = Interval.of([times])
     ticks = interval.ticks(times)
     return ticks is not None and set(np.diff(ticks)) == {interval.count}
 

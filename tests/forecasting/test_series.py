@@ -254,6 +254,18 @@ def test_parts_of_dates_are_passed_over_only_if_they_show_consecutive_rows():
             read(wrong, targets=targets)
 
 
+@pytest.mark.parametrize("rows", [slice(None, None, -1), [*range(10), *range(15, 36)]])
+def test_times_in_inputs_or_in_an_unnamed_index_are_not_passed_over(rows):
+    months = pd.date_range("2020-01-01", periods=36, freq="MS")
+    frame = pd.DataFrame({"year": months.year, "month": months.month, "y": np.cos(np.arange(36))})
+    assert Columns.choose(frame, "y", None, ["year", "month"], None).targets == ("y",)
+    with pytest.raises(InputError, match=r"spell the times .* not consecutive"):
+        Columns.choose(frame.iloc[rows], "y", None, ["year", "month"], None)
+    seconds = frame["y"].set_axis(1_700_000_000 + 3600 * np.arange(36))
+    with pytest.raises(InputError, match=r"The index .* may hold its times"):
+        Columns.choose(seconds.iloc[rows], None, None, None, None)
+
+
 def test_gaps_that_fall_by_chance_make_no_calendar():
     times = pd.date_range("2024-01-01", periods=90)
     for seed in range(10):

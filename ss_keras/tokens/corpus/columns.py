@@ -38,8 +38,8 @@ _NAME = re.compile(r"[\w ()\[\]/:.-]{1,40}(?<!\.)")
 _REGION = re.compile(r"(?<=\b[a-z]{2})[-_][A-Z]{2}\b")
 _WORD = re.compile(r"[A-Z]?[a-z]+(?=[A-Z])|[^\W\d_]+|\d+")
 _SENTENCE = re.compile(r"^\s*(\S++ ++){3}\S|[.!?。！？]\s*$")
-# How a name can differ from all the cells below it: in script, in letter case, or as an identifier.
-_TRAITS = [re.compile(x) for x in ("[A-Za-z]", "^[A-Z]", "[a-z]{2}", "_")]
+# How a name can differ from all the cells below it: in script, letter case, underscores or spaces.
+_TRAITS = [re.compile(x) for x in ("[A-Za-z]", "^[A-Z]", "[a-z]{2}", "_", " ")]
 _ROWS_THAT_SHOW_A_PATTERN = 20
 _SOURCES = {"source", "input", "question", "original"}
 _TARGETS = {"target", "output", "answer", "translation", "summary"}

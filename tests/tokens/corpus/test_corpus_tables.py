@@ -138,6 +138,7 @@ WORDS = [(f"{a}{b}t", f"{a}{b}ts") for a in "bchmr" for b in "aiou"]
         (("Singular", "Plural"), WORDS),
         (("one_thing", "two_things"), WORDS),
         (("written", "spoken"), [(word, " ".join(word.upper())) for word, _ in WORDS]),
+        (("informal", "formal"), [(f"a {x}", f"the {y}") for x, y in WORDS]),
         (("latin", "hanzi"), [(word, "猫") for word, _ in WORDS]),
     ],
 )
