@@ -27,7 +27,7 @@ def checked(
         # `tf.shape` would trust the signature. The -1s stand for axes that are not there.
         shape = tf.concat([tf.raw_ops.Shape(input=x), [-1] * (spec.shape.rank + 1)], 0)
         wanted = enumerate([*spec.shape, -1])
-        fits = [shape[i] >= 0 if size is None else shape[i] == size for i, size in wanted]
+        fits = [shape[i] >= 0 if size is None else tf.equal(shape[i], size) for i, size in wanted]
         rules[f"`{spec.name}` must be {_describe(spec, axis_names)}."] = fits
         rows.append(shape[0])
     names = " and ".join(f"`{spec.name}`" for spec in specs)
