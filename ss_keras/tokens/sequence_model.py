@@ -70,7 +70,8 @@ class SequenceModel(ServedModel):
         return {"source": tf.cast(inputs["source"], tf.int32)}
 
     def check_source(self, x: dict[str, tf.Tensor]) -> list[tf.Tensor]:
-        has_ids = x["source"].dtype.is_integer or user_layers.has_embedding(self.encoder)
+        is_integer = tf.as_dtype(x["source"].dtype).is_integer
+        has_ids = is_integer or user_layers.has_embedding(self.encoder)
         if not (has_ids and tf.inside_function()):
             return []
         return [id_checks.lookups(lambda x: self.encode(x).states, self.read_source(x))[0]]
