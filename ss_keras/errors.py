@@ -8,7 +8,7 @@ import logging
 import math
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from numbers import Integral, Real
 from operator import ge, gt, le, lt
 from pathlib import Path
@@ -39,6 +39,16 @@ def did_you_mean(name: str, known: list[str]) -> str:
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
     if value not in tuple(choices):
         raise InputError(f"`{name}` must be one of {', '.join(choices)}. Received: {value!r}")
+
+
+def check_list(name: str, values: Any, wanted: str = "a list") -> list[Any]:
+    """Returns `values` as a list. It refuses what would not iterate over its rows, in order."""
+    has_no_rows = isinstance(values, str | bytes | set | frozenset | Mapping)
+    is_iterable = hasattr(values, "__iter__") or hasattr(values, "__getitem__")
+    is_scalar = not is_iterable or getattr(values, "shape", None) == ()
+    if has_no_rows or is_scalar or hasattr(values, "columns"):  # The last is a data frame.
+        raise InputError(f"`{name}` must be {wanted}. Received: {type(values).__name__}")
+    return list(values)
 
 
 def plain(x: Any) -> Any:

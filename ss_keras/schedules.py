@@ -107,14 +107,7 @@ class _Decay(Schedule):
         return {k: v for k, v in super().get_config().items() if (k, v) != ("initial", 1)}
 
     def _curve(self, done: float) -> float:
-        """Gives the teacher-forcing probability at a point in training.
-
-        Args:
-            progress: How far training has come, as one number in `unit`s.
-
-        Returns:
-            ε, a float from 0 (always feed the model's own token) to 1 (teacher forcing).
-        """
+        """ε once the share `done` of the fall is over, for 0 < done < 1."""
         raise NotImplementedError
 
 
@@ -279,6 +272,17 @@ def from_paper(
         A schedule. Called with the number of batches so far, it gives ε as a float.
     """
     return PaperSchedule(schedule_type, k, c, floor)
+
+
+def unit_of(schedule: Any, default: str) -> str:
+    """Checks a `schedule` argument, and gives what it counts: `default` for a plain function."""
+    if not callable(schedule) or isinstance(schedule, type):
+        raise InputError(
+            "`schedule` must be a callable, such as schedules.Linear(floor=0.75) or "
+            f"schedules.Constant(0.75). Received: {schedule!r}"
+        )
+    check_choice("unit", unit := getattr(schedule, "unit", None) or default, UNITS)
+    return unit
 
 
 def probability_at(schedule: Any, progress: float) -> float:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ss_keras import schedules
-from ss_keras.errors import InputError, check_choice, log
+from ss_keras.errors import InputError, log
 from ss_keras.flags import Counts, SamplingFlags
 from ss_keras.ops import private_api
 from ss_keras.training import default_schedule, loss_guard
@@ -44,16 +44,9 @@ class ScheduledSampling(Clock):
         super().__init__()
         self._chosen = copy.copy(default_schedule.TOKENS.schedule)
         self.schedule = self._chosen if schedule is None else schedule
-        if not callable(self.schedule) or isinstance(self.schedule, type):
-            raise InputError(
-                "`schedule` must be a callable, such as schedules.Linear(floor=0.75) or "
-                f"schedules.Constant(0.75). Received: {schedule!r}"
-            )
-        own_unit = getattr(self.schedule, "unit", None)
-        if unit and own_unit and unit != own_unit:
-            raise InputError(f"`unit` is {unit!r}, but {self.schedule!r} counts {own_unit!r}.")
-        self.unit = unit or own_unit or "batches"
-        check_choice("unit", self.unit, schedules.UNITS)
+        self.unit = schedules.unit_of(self.schedule, unit or "batches")
+        if unit and unit != self.unit:
+            raise InputError(f"`unit` is {unit!r}, but {self.schedule!r} counts {self.unit!r}.")
 
     def plan(self, run: Run) -> None:
         run.has_schedule = True

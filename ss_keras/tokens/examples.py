@@ -1,16 +1,17 @@
 """Rows of features, such as images or frames of audio, and the texts that go with them."""
 
+import dataclasses
 import functools
 import hashlib
 import random
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from ss_keras.errors import InputError
+from ss_keras.errors import InputError, check_list
 from ss_keras.tokens.corpus import Corpus
 from ss_keras.tokens.corpus.corpus import References
 from ss_keras.tokens.texts import read_texts
@@ -25,12 +26,12 @@ def feature_rows(features: Any) -> list[np.ndarray]:
         features = features.numpy()
     elif hasattr(features, "to_numpy"):  # A data frame would iterate over its columns.
         features = features.to_numpy()
-    unordered = str | bytes | set | Corpus | tf.data.Dataset
-    is_mapping = isinstance(features, Mapping) and not isinstance(features, References)
-    if isinstance(features, unordered) or is_mapping or not np.iterable(features):
-        raise InputError(f"`features` must be {_WANTED}. Received: {reprlib.repr(features)}")
+    elif isinstance(features, References):
+        features = features.keys()
+    elif isinstance(features, Corpus | tf.data.Dataset):
+        raise InputError(f"`features` must be {_WANTED}. Received: {type(features).__name__}")
     rows = []
-    for index, given in enumerate(features):
+    for index, given in enumerate(check_list("features", features, _WANTED)):
         try:
             row = np.asarray(given)
         except ValueError:
@@ -44,22 +45,21 @@ def feature_rows(features: Any) -> list[np.ndarray]:
     return rows
 
 
+@dataclasses.dataclass(frozen=True)
 class _Row:
     """A row of features that is equal to another with the same values."""
 
-    def __init__(self, values: np.ndarray) -> None:
-        self._values, digest = values, hashlib.blake2b(f"{values.shape}{values.dtype}".encode())
-        digest.update(np.ascontiguousarray(values).data)
-        self.digest = digest.digest()[:16]
+    digest: bytes
+    array: np.ndarray = dataclasses.field(compare=False)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        return self._values
+        return self.array
 
-    def __hash__(self) -> int:
-        return hash(self.digest)
 
-    def __eq__(self, other: object) -> bool:
-        return self.digest == getattr(other, "digest", None)
+def _digest(row: np.ndarray) -> bytes:
+    digest = hashlib.blake2b(f"{row.shape}{row.dtype}".encode())
+    digest.update(np.ascontiguousarray(row).data)
+    return digest.digest()[:16]
 
 
 class Examples:
@@ -78,7 +78,7 @@ class Examples:
 
     @functools.cached_property
     def _sources(self) -> list[Any]:
-        return list(map(_Row, self.rows))
+        return [_Row(_digest(row), row) for row in self.rows]
 
     def __iter__(self) -> Iterator[tuple[Any, str]]:
         return zip(self._sources, self.texts, strict=True)

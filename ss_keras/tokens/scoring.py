@@ -1,7 +1,7 @@
 """BLEU and chrF by sacreBLEU, and error rates of rows, symbols and characters."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any
@@ -10,7 +10,7 @@ from unicodedata import normalize
 from rapidfuzz.distance import Levenshtein
 from sacrebleu.metrics import BLEU, CHRF
 
-from ss_keras.errors import InputError
+from ss_keras.errors import InputError, check_list
 from ss_keras.ops import private_api
 
 # sacreBLEU's other tokenizers need MeCab or a download.
@@ -113,7 +113,7 @@ def score(
 
 def mark_merged(scores: Scores, num_rows: int, num_sources: int) -> Scores:
     """Marks scores that took the rows of one source as one sentence with several references."""
-    mark = f"|merged:{num_rows}>{num_sources}" * (num_sources < num_rows)
+    mark = f"|merged:{num_rows}>{num_sources}" if num_sources < num_rows else ""
     bleu, chrf = scores.bleu_signature + mark, scores.chrf_signature + mark
     return replace(scores, bleu_signature=bleu, chrf_signature=chrf)
 
@@ -135,16 +135,8 @@ def row_statistics(
     return private_api.sentence_statistics(scorer, translations, list(zip_longest(*rows)))
 
 
-def _list(values: Any, name: str) -> list[Any]:
-    # A data frame would give the names of its columns, and a set has no order.
-    misleads = isinstance(values, str | bytes | Mapping | set) or hasattr(values, "columns")
-    if misleads or not isinstance(values, Iterable):
-        raise InputError(f"`{name}` takes a list, got a {type(values).__name__}.")
-    return list(values)
-
-
 def _strings(values: Any, name: str) -> list[str]:
-    texts = _list(values, name)
+    texts = check_list(name, values)
     for place, text in enumerate(texts):
         if not isinstance(text, str):
             raise InputError(f"`{name}[{place}]` must be a string, got a {type(text).__name__}.")
@@ -154,7 +146,7 @@ def _strings(values: Any, name: str) -> list[str]:
 def _reference_rows(references: Any, count: int) -> list[list[str]]:
     rows = [
         _strings([row] if isinstance(row, str) else row, f"references[{place}]")
-        for place, row in enumerate(_list(references, "references"))
+        for place, row in enumerate(check_list("references", references))
     ]
     if len(rows) != count:
         transposed = count > 1 and {len(row) for row in rows} == {count}

@@ -2,23 +2,18 @@
 
 import reprlib
 import unicodedata
-from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from ss_keras.errors import InputError
+from ss_keras.errors import InputError, check_list
 
 
 def read_texts(texts: Any) -> list[str]:
     """Strings as a `Corpus` holds them: in Unicode NFC, and without outer white space."""
     texts = texts.numpy() if isinstance(texts, tf.Tensor) else texts
-    is_table = isinstance(texts, Mapping) or len(getattr(texts, "shape", [0])) != 1
-    if isinstance(texts, str | bytes | set) or is_table or not np.iterable(texts):
-        raise InputError(f"`texts` must be a list of strings. Received: {reprlib.repr(texts)}")
     found = []
-    for index, text in enumerate(texts):
+    for index, text in enumerate(check_list("texts", texts, "a list of strings")):
         try:
             valid = (text.encode() if isinstance(text, str) else text).decode()
         except (AttributeError, UnicodeError):

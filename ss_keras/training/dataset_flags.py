@@ -85,14 +85,8 @@ def append_flags(
     Returns:
         A dataset of the same batches, each with int32 flags `[batch, time]`.
     """
-    if not callable(schedule) or isinstance(schedule, type):
-        raise InputError(
-            "`schedule` must be a callable, such as schedules.Constant(0.75). "
-            f"Received: {schedule!r}"
-        )
     seed = check_number("seed", seed, 0, MAX_SEED, whole=True)
-    unit = getattr(schedule, "unit", "tokens")
-    check_choice("unit", unit, schedules.UNITS)
+    unit = schedules.unit_of(schedule, "tokens")
     if unit == "run":
         raise InputError(
             "A dataset does not know how long the run is. Give the schedule a `length`, or use "
@@ -120,8 +114,7 @@ def append_flags(
 
     def extend(x: Any, *rest: Any) -> Any:
         if isinstance(x, dict):
-            if key not in x:
-                raise InputError(f"`key` must be one of {', '.join(x)}. Received: {key!r}")
+            check_choice("key", key, x)
             x = {**x, "flags": draw(x[key])}
         else:
             x = x if isinstance(x, tuple) else (x,)
