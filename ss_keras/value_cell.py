@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ss_keras.errors import InputError, check_number, plain
+from ss_keras.errors import InputError, check_number
 from ss_keras.layers import wrapped_cell
 from ss_keras.ops.weights import loop_invariant, project
 
@@ -44,7 +44,7 @@ class ScheduledSamplingValueCell(keras.layers.Layer):
         wrapped_cell.check(cell)
         self.cell = cell
         self.value_dim = self.output_size = check_number("value_dim", value_dim, 1, whole=True)
-        self.state_size = [self.value_dim, *map(plain, keras.tree.flatten(cell.state_size))]
+        self.state_size = [self.value_dim, *wrapped_cell.state_sizes(cell)]
 
     def call(
         self, inputs: tf.Tensor, states: Sequence[tf.Tensor], training: bool = False
@@ -95,7 +95,7 @@ class ScheduledSamplingValueCell(keras.layers.Layer):
         if not self.cell.built:
             self.cell.build((None, input_shape[-1] - 1))
             self.cell.built = True
-        width = getattr(self.cell, "output_size", None) or self.state_size[1]
+        width = wrapped_cell.output_size(self.cell)
         self.output_kernel = self.add_weight((width, self.value_dim), name="output_kernel")
         self.output_bias = self.add_weight((self.value_dim,), "zeros", name="output_bias")
 
@@ -125,11 +125,8 @@ class ScheduledSamplingValueCell(keras.layers.Layer):
         return keras.ops.concatenate(parts, axis=-1)
 
     def get_initial_state(self, batch_size: Any = None) -> list[tf.Tensor]:
-        states = [tf.zeros([batch_size, size], self.compute_dtype) for size in self.state_size]
-        if hasattr(self.cell, "get_initial_state"):
-            own = keras.tree.flatten(self.cell.get_initial_state(batch_size=batch_size))
-            states[1:] = [tf.cast(state, self.compute_dtype) for state in own]
-        return states
+        prediction = tf.zeros([batch_size, self.value_dim], self.compute_dtype)
+        return [prediction, *wrapped_cell.initial_states(self.cell, batch_size, self.compute_dtype)]
 
     def start_state(self, cell_states: Any) -> list[Any]:
         """The `initial_state` for an RNN layer, as when an encoder has read the context.

@@ -43,12 +43,13 @@ class TrainedLayers(keras.layers.Layer):
         self.vocabulary_size = _inner(dense).units
         self.gives_probabilities = _inner(dense).activation is keras.activations.softmax
         # A mask goes up the stack as far as Keras takes it. Bare cells share one RNN layer's.
-        passes = [_is_cell(x) or x.supports_masking for x in stack]
+        passes = [wrapped_cell.is_cell(x) or x.supports_masking for x in stack]
         self._masked = tuple(embedding.mask_zero and all(passes[:n]) for n in range(len(stack)))
         given = [size for layer in stack for size in _state_sizes(layer)]
-        repeated = [_output_size(x) for n, x in enumerate(stack) if self._repeats(n)]
+        repeating = [_inner(layer) for n, layer in enumerate(stack) if self._repeats(n)]
+        switch = [1] if embedding.mask_zero else []
         self.num_given_states = len(given)
-        self.state_size = (*given, *repeated, *[1] * embedding.mask_zero)
+        self.state_size = (*given, *map(wrapped_cell.output_size, repeating), *switch)
         self.built = True
 
     def _repeats(self, index: int) -> bool:
@@ -78,33 +79,31 @@ class TrainedLayers(keras.layers.Layer):
     ) -> tuple[tf.Tensor, list[tf.Tensor]]:
         given, repeated = iter(states), iter(states[self.num_given_states :])
         x, new_states, new_outputs = inputs, [], []
-        switch = [states[-1]] * self.embedding.mask_zero
+        switch = [states[-1]] if self.embedding.mask_zero else []
         for index, layer in enumerate(self.stack):
-            if not (own := [next(given) for _ in _state_sizes(layer)]):
+            if not (before := [next(given) for _ in _state_sizes(layer)]):
                 # As a sequence of one step, since its `axis` counts time.
                 x = tf.cast(layer(x[:, None], training=training)[:, 0], inputs.dtype)
                 continue
-            x, new = wrapped_cell.call(_inner(layer), x, own, training)
+            x, new = wrapped_cell.call(_inner(layer), x, before, training)
             previous = next(repeated) if self._repeats(index) else tf.zeros_like(x)
             if self._masked[index] and is_padding is not None:
-                pairs = zip([previous, *own], [x, *new], strict=True)
+                pairs = zip([previous, *before], [x, *new], strict=True)
                 skips = is_padding[:, None] & (switch[0] > 0)
                 x, *new = (tf.where(skips, *pair) for pair in pairs)
             new_states += new
-            new_outputs += [x] * self._repeats(index)
+            if self._repeats(index):
+                new_outputs.append(x)
         return x, [*new_states, *new_outputs, *switch]
 
     def get_initial_state(self, batch_size: Any = None) -> list[tf.Tensor]:
-        states = []
+        states, dtype = [], self.compute_dtype
         for layer in self.stack:
-            if hasattr(_inner(layer), "get_initial_state"):
-                states += keras.tree.flatten(_inner(layer).get_initial_state(batch_size=batch_size))
-            else:
-                states += [tf.zeros([batch_size, size]) for size in _state_sizes(layer)]
-        states += [tf.zeros([batch_size, size]) for size in self.state_size[len(states) :]]
+            states += wrapped_cell.initial_states(_inner(layer), batch_size, dtype)
+        states += [tf.zeros([batch_size, size], dtype) for size in self.state_size[len(states) :]]
         if self.embedding.mask_zero:
             states[-1] += 1
-        return [tf.cast(state, self.compute_dtype) for state in states]
+        return states
 
     def check_built(self) -> None:
         """Each layer must take what the one below gives. A load builds them after `__init__`."""
@@ -147,16 +146,8 @@ def _inner(layer: Any) -> Any:
     return layer.cell if isinstance(layer, keras.layers.RNN) else layer
 
 
-def _is_cell(layer: Any) -> bool:
-    return hasattr(layer, "state_size") and not isinstance(layer, keras.layers.RNN)
-
-
 def _state_sizes(layer: Any) -> list[int]:
-    return keras.tree.flatten(getattr(_inner(layer), "state_size", []))
-
-
-def _output_size(layer: Any) -> int:
-    return getattr(_inner(layer), "output_size", None) or _state_sizes(layer)[0]
+    return wrapped_cell.state_sizes(_inner(layer))
 
 
 def _check(embedding: Any, stack: Sequence[Any], dense: Any) -> None:
@@ -198,11 +189,10 @@ def _check_in_stack(layer: Any) -> None:
             "batch to batch. Make it again with stateful=False, and copy its weights."
         )
     inner = _inner(layer)
-    is_recurrent = isinstance(inner, keras.layers.Layer) and _is_cell(inner)
     is_stepwise = type(inner) in _STEPWISE and getattr(inner, "noise_shape", None) is None
     last_axis = 2 if inner is layer else 1
     is_over_features = keras.tree.flatten(getattr(inner, "axis", -1)) in ([-1], [last_axis])
-    if not (is_recurrent or (is_stepwise and is_over_features)):
+    if not (wrapped_cell.is_cell(inner) or (is_stepwise and is_over_features)):
         raise InputError(
             "`rnn` must be an LSTM, a GRU, a SimpleRNN, an RNN or a cell, or a list of those. The "
             f"list may also hold {', '.join(kind.__name__ for kind in _STEPWISE)}, each over the "

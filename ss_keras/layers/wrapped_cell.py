@@ -7,14 +7,35 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ss_keras.errors import InputError
+from ss_keras.errors import InputError, plain
 from ss_keras.ops import private_api
 
 
+def is_cell(layer: Any) -> bool:
+    has_states = isinstance(layer, keras.layers.Layer) and hasattr(layer, "state_size")
+    return has_states and not isinstance(layer, keras.layers.RNN)
+
+
 def check(cell: Any) -> None:
-    is_cell = isinstance(cell, keras.layers.Layer) and hasattr(cell, "state_size")
-    if not is_cell or isinstance(cell, keras.layers.RNN):
+    if not is_cell(cell):
         raise InputError(f"`cell` must be an RNN cell, such as GRUCell. Received: {cell!r}")
+
+
+def state_sizes(layer: Any) -> list[int]:
+    """One size for each state. A layer that is not recurrent has none."""
+    return [plain(size) for size in keras.tree.flatten(getattr(layer, "state_size", []))]
+
+
+def output_size(cell: keras.layers.Layer) -> int:
+    return getattr(cell, "output_size", None) or state_sizes(cell)[0]
+
+
+def initial_states(layer: keras.layers.Layer, batch_size: Any, dtype: str) -> list[tf.Tensor]:
+    """What the layer's `get_initial_state` gives, or else zeros."""
+    if not hasattr(layer, "get_initial_state"):
+        return [tf.zeros([batch_size, size], dtype) for size in state_sizes(layer)]
+    states = keras.tree.flatten(layer.get_initial_state(batch_size=batch_size))
+    return [tf.cast(state, dtype) for state in states]
 
 
 def call(
@@ -46,7 +67,7 @@ def first_states(cell: keras.layers.Layer, given: Any, dtype: str) -> list[Any]:
     if any(state is None for state in states):
         raise InputError("A state is None. Give it, with zeros for a layer that starts from none.")
     states = [keras.ops.cast(state, dtype) for state in states]
-    wanted = getattr(cell, "num_given_states", len(keras.tree.flatten(cell.state_size)))
+    wanted = getattr(cell, "num_given_states", len(state_sizes(cell)))
     if len(states) != wanted:
         raise InputError(
             f"The wrapped cell has {wanted} states. Give each layer's in turn, with zeros for a "
