@@ -24,9 +24,7 @@ def choose_strategy() -> tf.distribute.Strategy:
     if config := os.environ.get("TF_CONFIG"):
         _check_job(config)
         return _strategy(None)
-    for kind in ("GPU", "CPU"):
-        if devices := tf.config.list_logical_devices(kind):
-            break
+    devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
     if len(devices) > 1:
         return _strategy(tuple(device.name for device in devices))
     return tf.distribute.get_strategy()

@@ -54,18 +54,8 @@ def signatures_of(model: Exportable, options: dict[str, Any]) -> Signatures:
     return model.make_signatures(**options)
 
 
-def write(
-    signatures: Signatures,
-    filepath: Any,
-    format: str,
-    verbose: bool | None,
-    max_wait: float,
-    batch_requests: bool,
-) -> None:
+def write(signatures: Signatures, filepath: Any, queues: Queues) -> None:
     """Writes an export aside, verifies it, and only then puts it in place of any at `filepath`."""
-    if format != "tf_saved_model":
-        raise InputError(f"`format` must be 'tf_saved_model'. Received: {format!r}")
-    queues = Queues(max_wait, batch_requests)
     try:
         if not tensors.all_finite(signatures.weights):
             raise verification.Fault(verification.NOT_FINITE)
@@ -77,8 +67,6 @@ def write(
             distribute.outside_strategy(lambda: verification.check(partial))
     except verification.Fault as fault:
         raise InputError(f"The model cannot be exported: {fault}") from fault
-    if verbose:
-        print(f"Saved the export at {filepath}")
 
 
 def _write_files(path: str, signatures: Signatures, queues: Queues) -> None:

@@ -136,14 +136,14 @@ def _serving(path: str, meta_graph: Any) -> Iterator[Callable[[str, Arrays], Arr
         yield call
 
 
-def _with_odd_rows(usual: np.ndarray) -> np.ndarray:
+def _with_odd_rows(example: np.ndarray) -> np.ndarray:
     """The warm-up row, and then three that no model can read."""
-    if usual.dtype.kind == "f":
-        values: list[Any] = [np.nan, np.inf, np.finfo(usual.dtype).min]
+    if example.dtype.kind == "f":
+        values: list[Any] = [np.nan, np.inf, np.finfo(example.dtype).min]
     else:
-        values = _ODD_TEXTS if usual.dtype == object else [0, -1, np.iinfo(usual.dtype).min]
-    odd = np.array(values, usual.dtype).reshape(3, *[1] * (usual.ndim - 1))
-    return np.concatenate([usual[:1], np.broadcast_to(odd, (3, *usual.shape[1:]))])
+        values = _ODD_TEXTS if example.dtype == object else [0, -1, np.iinfo(example.dtype).min]
+    odd = np.array(values, example.dtype).reshape(3, *[1] * (example.ndim - 1))
+    return np.concatenate([example[:1], np.broadcast_to(odd, (3, *example.shape[1:]))])
 
 
 def _check_reply(outputs: Arrays, rows: int, may_be_nan: bool = False) -> None:
@@ -151,10 +151,8 @@ def _check_reply(outputs: Arrays, rows: int, may_be_nan: bool = False) -> None:
     for key, output in outputs.items():
         if output.shape[:1] != (rows,):
             raise ValueError(f"it has no output {key} with a row for each input.")
-        if (
-            output.dtype.kind == "f"
-            and not (np.isfinite(output) | np.isnan(output) & may_be_nan).all()
-        ):
+        numbers = output if output.dtype.kind == "f" else np.zeros(0)
+        if np.isinf(numbers).any() or (np.isnan(numbers).any() and not may_be_nan):
             raise ValueError(f"its output {key} is not finite.")
         for text in output.flat if output.dtype == object else ():
             text.decode()

@@ -38,10 +38,7 @@ def planned_run(model: keras.Model, x: Any, options: dict[str, Any]) -> Iterator
         model.begin_run(run)  # It may change the optimizer.
         run.callbacks = sorted(showing_averages(model, run.callbacks, run.cleanup), key=stage_of)
         if run.epochs == ENDLESS:
-            others = [x for x in run.callbacks if type(x) is not keras.callbacks.ProgbarLogger]
-            is_wanted = options["verbose"] != 0 or others != run.callbacks
-            has_bar = any(isinstance(x, keras.callbacks.ProgbarLogger) for x in others)
-            run.callbacks = others + [_OpenEndedBar()] * (is_wanted and not has_bar)
+            run.callbacks = _with_open_ended_bar(run.callbacks, options["verbose"])
         yield run
 
 
@@ -49,6 +46,14 @@ def _default_epochs(model: keras.Model, run: Run) -> int:
     if run.metadata and run.metadata.is_whole and not run.has_fixed_epochs:
         return model.default_epochs(run.metadata.data)
     return 1
+
+
+def _with_open_ended_bar(callbacks: list, verbose: int | str) -> list:
+    """Replaces Keras's progress bar, unless the user has passed a subclass of it."""
+    others = [x for x in callbacks if type(x) is not keras.callbacks.ProgbarLogger]
+    is_wanted = verbose != 0 or others != callbacks
+    has_custom_bar = any(isinstance(x, keras.callbacks.ProgbarLogger) for x in others)
+    return [*others, _OpenEndedBar()] if is_wanted and not has_custom_bar else others
 
 
 class _OpenEndedBar(keras.callbacks.ProgbarLogger):

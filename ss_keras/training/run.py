@@ -132,12 +132,9 @@ class Run:
         return min(1.0, max(shares))
 
     def get_state(self) -> dict[str, Any]:
+        place = [self.epoch, self.batch, self.epoch_steps]
         clock = [self.first_second, self.seconds, self.reserved_seconds]
-        return {
-            "step": self.step,
-            "place": [self.epoch, self.batch, self.epoch_steps],
-            "clock": clock,
-        }
+        return {"step": self.step, "place": place, "clock": clock}
 
     def set_state(self, state: dict[str, Any]) -> None:
         """If the data is now cut into other batches, it goes on at the same share of its epoch."""

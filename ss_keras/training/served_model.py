@@ -7,11 +7,12 @@ from typing import Any, ClassVar, Self
 import keras
 import tensorflow as tf
 
-from ss_keras.errors import MAX_WAIT, InputError, check_version
+from ss_keras.errors import MAX_WAIT, InputError, check_choice, check_version
 from ss_keras.flags import SamplingFlags
 from ss_keras.ops import tensors
 from ss_keras.serving import saved_model
 from ss_keras.serving.inference import Inference
+from ss_keras.serving.queues import Queues
 from ss_keras.training import batches, freezing, metadata
 from ss_keras.training.model import FeedbackModel
 
@@ -43,9 +44,8 @@ class ServedModel(FeedbackModel):
 
     def as_dataset(self, source: batches.Source, data: Any, **asked: Any) -> tf.data.Dataset:
         """For `make_dataset`. `data` has a length and a `summary`, and `asked` has `shuffle`."""
-        dataset = batches.as_dataset(
-            source, self.seed if asked["shuffle"] else None, self.pass_number
-        )
+        seed = self.seed if asked["shuffle"] else None
+        dataset = batches.as_dataset(source, seed, self.pass_number)
         identity = {"the training data": data.summary, **asked}
         return metadata.attach(dataset, metadata.DatasetMetadata(data, len(data), identity))
 
@@ -81,8 +81,11 @@ class ServedModel(FeedbackModel):
             batch_requests: As in `ss_keras.publish`.
             **options: Those of `ss_keras.publish` that suit the model, such as `beam_size`.
         """
-        signatures = saved_model.signatures_of(self, options)
-        saved_model.write(signatures, filepath, format, verbose, max_wait, batch_requests)
+        check_choice("format", format, ["tf_saved_model"])
+        queues = Queues(max_wait, batch_requests)
+        saved_model.write(saved_model.signatures_of(self, options), filepath, queues)
+        if verbose:
+            print(f"Saved the export at {filepath}")
 
     def get_config(self) -> dict[str, Any]:
         """A subclass adds its parts, such as a tokenizer."""
@@ -99,9 +102,8 @@ class ServedModel(FeedbackModel):
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
         config = dict(config)
-        check_version(
-            "The model", version := config.pop("format_version", None), cls.format_version
-        )
+        version = config.pop("format_version", None)
+        check_version("The model", version, cls.format_version)
         frozen = config.pop("frozen", None)
         with keras.saving.custom_object_scope(custom_objects or {}):
             model = cls.from_parts(config, version)

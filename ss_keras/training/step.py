@@ -9,7 +9,6 @@ import tensorflow as tf
 from ss_keras.errors import InputError
 from ss_keras.flags import SamplingFlags
 from ss_keras.ops import distribute, private_api, randomness, user_layers
-from ss_keras.training import batch_parts
 
 
 class Batch(NamedTuple):
@@ -112,8 +111,8 @@ class TrainStep:
 
         def run(index: tf.Tensor | int, part: Batch) -> list[tf.Tensor]:
             with randomness.compiled(compiles_keys):
-                own_key = randomness.fold(key, index)
-            totals, gradients, outputs = self.compiled_gradients(part, own_key, scale)
+                part_key = randomness.fold(key, index)
+            totals, gradients, outputs = self.compiled_gradients(part, part_key, scale)
             self._update_metrics(part, totals, outputs)
             for tracker in self.trackers:
                 mean = tf.math.divide_no_nan(totals.score, totals.scored_rows)
@@ -122,9 +121,9 @@ class TrainStep:
 
         if self.micro_batches > 1:
             shapes = [weight.shape for weight in model.trainable_weights]
-            gradients = batch_parts.in_turn(run, batch, self.micro_batches, shapes)
+            gradients = _sum_in_turn(run, batch, self.micro_batches, shapes)
         else:
-            gradients = batch_parts.at_once(run, batch, 2) if self.takes_halves else run(0, batch)
+            gradients = _sum_at_once(run, batch, 2) if self.takes_halves else run(0, batch)
         self._update(replicas.all_reduce("SUM", gradients))
         return model.get_metrics_result()
 
@@ -188,3 +187,33 @@ def traced(model: keras.Model, function: Callable, jit_compile: bool = False) ->
     if model.run_eagerly:
         return function
     return tf.function(function, jit_compile=jit_compile, reduce_retracing=True, autograph=False)
+
+
+def _sum_in_turn(run: Callable, batch: Batch, count: int, shapes: list) -> list[tf.Tensor]:
+    """Sums `run(index, part)`, tensors of these `shapes`, one part at a time to save memory."""
+    part = _cutter(batch, count)
+
+    def body(index: tf.Tensor, totals: list[tf.Tensor]) -> tuple:
+        pairs = zip(totals, run(index, part(index)), strict=True)
+        return index + 1, [total + tf.reshape(more, total.shape) for total, more in pairs]
+
+    zeros = [tf.zeros(shape) for shape in shapes]
+    return tf.while_loop(lambda i, _: i < count, body, (0, zeros), parallel_iterations=1)[1]
+
+
+def _sum_at_once(run: Callable, batch: Batch, count: int) -> list[tf.Tensor]:
+    """The same sums, with all the parts side by side to save time."""
+    part = _cutter(batch, count)
+    results = [run(index, part(index)) for index in range(count)]
+    return [tf.add_n(terms) for terms in zip(*results, strict=True)]
+
+
+def _cutter(batch: Batch, count: int) -> Callable[[Any], Batch]:
+    """Gives part `index` of `count`. Padding gives them one shape, which XLA compiles once."""
+    rows = tf.shape(batch.y)[0]
+    size = (rows + count - 1) // count
+    batch = tf.nest.map_structure(
+        lambda x: tf.pad(x, [[0, size * count - rows]] + [[0, 0]] * ((x.shape.rank or 2) - 1)),
+        batch,
+    )
+    return lambda index: tf.nest.map_structure(lambda x: x[index * size :][:size], batch)
