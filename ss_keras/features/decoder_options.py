@@ -37,13 +37,10 @@ def check_cell(cell: Any) -> None:
 
 
 def make_decoder(
-    options: DecoderOptions, cell: Any, sizes: tuple[int, int], seed: int, dtype: Any
+    options: DecoderOptions, cell: Any, width: int, vocabulary_size: int, seed: int, dtype: Any
 ) -> RNNDecoder:
-    """`sizes` are the width of the encoder's states and the number of ids.
-
-    `seed` alone decides the first weights, but for those of a `cell` that is given.
-    """
-    (width, vocabulary_size), units, given = sizes, options.units, cell
+    """For encoder states of this `width`. `seed` draws all weights but those of a given `cell`."""
+    units, given = options.units, cell
     cell = given or _CELLS[options.cell_type](units, dtype=dtype, name="recurrent")
     attends = None
     if not options.aligned:

@@ -59,7 +59,7 @@ class EncoderDecoder(SequenceModel):
         tokenizer: The vocabulary of the texts, as from `Tokenizer.learn`.
         aligned: Gives one label for each of the encoder's positions, with no attention and no end
             token. `ScheduledSampling()` then feeds the true label a quarter of the time.
-        cell: Any Keras RNN cell, for the decoder. By default, a faster one of ours.
+        cell: Any Keras RNN cell, for the decoder. By default, a built-in one, which is faster.
         seed: Fixes the decoder's first weights, the order of the data, all dropout and the flags.
         **options: `units` (256), `embedding_dim` (128), `cell_type` (`"gru"` or `"lstm"`),
             `attention` (`"additive"` or `"dot"`), `dropout` (0.15), `label_smoothing` (0.1),
@@ -107,7 +107,7 @@ class EncoderDecoder(SequenceModel):
             )
             sizes = (self.state_width, self.tokenizer.vocabulary_size)
             self.decoder = decoder_options.make_decoder(
-                self.options, self._given_cell(), sizes, self.seed, self.dtype_policy
+                self.options, self._given_cell(), *sizes, self.seed, self.dtype_policy
             )
         self.decoder.feed, self.built = self.feed, True
         self._padding = PaddingProbe(self.encoder, self.features)
@@ -134,20 +134,23 @@ class EncoderDecoder(SequenceModel):
         shape, dtype = dataclasses.astuple(self.features)
         are_ids = dtype == "int32" and user_layers.has_embedding(self.encoder)
         is_waveform = shape[1:] in ((), (1,), (2,)) and not are_ids
-        usual = shape[0] or (_MAX_SAMPLES if is_waveform else _MAX_STEPS)
-        return self.options.max_source_length or usual
+        default = shape[0] or (_MAX_SAMPLES if is_waveform else _MAX_STEPS)
+        return self.options.max_source_length or default
 
     @property
     def suppressed_ids(self) -> tuple[int, ...]:
-        return self.tokenizer.suppressed_ids + (END_ID, *self.tokenizer.byte_ids) * self.aligned
+        not_labels = (END_ID, *self.tokenizer.byte_ids) if self.aligned else ()
+        return self.tokenizer.suppressed_ids + not_labels
 
     def source_spec(self) -> dict[str, tf.TensorSpec]:
         return self.features.inputs()
 
     def read_source(self, inputs: dict[str, Any]) -> dict[str, tf.Tensor]:
-        specs = self.source_spec()
-        x = {name: tf.cast(inputs[name], specs[name].dtype) for name in specs if name in inputs}
-        return {name: tf.ensure_shape(x[name], specs[name].shape) for name in x}
+        return {
+            name: tf.ensure_shape(tf.cast(inputs[name], spec.dtype), spec.shape)
+            for name, spec in self.source_spec().items()
+            if name in inputs
+        }
 
     def encode(self, x: dict[str, tf.Tensor], key: tf.Tensor | None = None) -> Encoded:
         source, lengths = x["source"], None
@@ -198,7 +201,7 @@ class EncoderDecoder(SequenceModel):
     def default_schedule(self, run: Run) -> Default | None:
         return _FRAMES if self.aligned else None
 
-    def adapt_to(self, data: Any) -> None:
+    def adapt_to(self, data: Examples) -> None:
         lengths = set(map(len, data.rows))
         if self._padding.is_read and len(lengths) > _MAX_COMPILED_LENGTHS:
             is_resumed = self.run and self.run.stored_identity
@@ -219,24 +222,21 @@ class EncoderDecoder(SequenceModel):
             raise InputError("An EncoderDecoder takes a pair (features, texts), and no Corpus.")
         self._check_rows(rows := pairs.rows)
 
-        def count(_: Any) -> Any:
-            def positions(features: tf.Tensor) -> tf.Tensor:
-                states, mask, _ = self.encode({"source": features})
-                with tf.control_dependencies([] if self.aligned else [states]):
-                    return count_positions(tf.identity(mask))
-
-            return tf.function(positions, [self.features.tensor()], autograph=False)
+        def positions(features: tf.Tensor) -> tf.Tensor:
+            states, mask, _ = self.encode({"source": features})
+            with tf.control_dependencies([] if self.aligned else [states]):
+                return count_positions(tf.identity(mask))
 
         # Labels need each row's count, which the mask gives without the states. Otherwise the
         # shortest and the longest row show whether the encoder takes them all.
         lengths = list(map(len, rows))
         ends = sorted({int(np.argmin(lengths)), int(np.argmax(lengths))})
         probed = range(len(rows)) if self.aligned else ends
-        function = self.inference.traced("positions", count, on_copy=False)
-        found = generating.for_each_row(function, self.features, rows, probed)
-        counts = list(zip(probed, found, strict=True))
-        if empty := [index for index, count in counts if not count]:
-            raise generating.no_positions(min(empty))
+        count = tf.function(positions, [self.features.tensor()], autograph=False)
+        count = self.inference.traced("positions", lambda _: count, on_copy=False)
+        counts = generating.for_each_row(count, self.features, rows, probed)
+        if 0 in counts:
+            raise generating.no_positions(probed[counts.index(0)])
         if self.aligned:
             return feature_targets.labels(pairs.texts, self.tokenizer, counts)
         return feature_targets.sentences(pairs.texts, self.tokenizer)
@@ -305,10 +305,13 @@ class EncoderDecoder(SequenceModel):
         if not rows:
             return []
         name, size = ("align", MAX_ALIGNED_ROWS) if align else ("best", MAX_ROWS)
-        encode, write = (
-            self.inference.traced(key, lambda x, n=n: getattr(FeatureSignatures(x, decoding), n))  # type: ignore[misc]
-            for key, n in (("encode", "encode"), ((name, decoding), name))
-        )
+
+        def graph(name: str, settings: Decoding | None) -> Callable:
+            return self.inference.traced(
+                (name, settings), lambda model: getattr(FeatureSignatures(model, decoding), name)
+            )
+
+        encode, write = graph("encode", None), graph(name, decoding)
         found = generating.answers(encode, write, self.features, rows, size)
         if any(row["truncated"] or not -1e6 < row["score"] <= 0 for row in found):
             self.check_weights()
@@ -328,7 +331,7 @@ class EncoderDecoder(SequenceModel):
         if not isinstance(x, dict | tf.data.Dataset):
             return np.array(self.generate(x), dtype=object)
         if (made := metadata.metadata_of(x)) and not made.is_whole:
-            raise InputError("This dataset has lost the rows' order. Pass `make_dataset`'s own.")
+            raise InputError("This dataset has lost the rows' order. Pass `make_dataset`'s result.")
         return super().predict(self.pairs_in_order(made.data) if made else x, *args, **kwargs)
 
     def make_signatures(

@@ -1,18 +1,13 @@
 """Batches of features and their token ids, in a few fixed shapes."""
 
+import dataclasses
 import math
 
 import numpy as np
 
 from ss_keras.features.feature_spec import FeatureSpec
 from ss_keras.tokens.targets import batch_specs, training_batch
-from ss_keras.training.batches import (
-    BATCHES_PER_BUCKET,
-    Key,
-    Source,
-    least_padding,
-    pick,
-)
+from ss_keras.training.batches import BATCHES_PER_BUCKET, Key, Source, least_padding, pick
 
 # A user's encoder takes longer to compile than ours.
 _MAX_BUCKETS = 4
@@ -21,6 +16,7 @@ _MAX_RANKS = 256
 _ROWS_IN_ORDER = 32
 
 
+@dataclasses.dataclass
 class FeatureBatches:
     """It keeps the rows as they were given, and pads each batch as it is read.
 
@@ -31,19 +27,17 @@ class FeatureBatches:
         may_pad: If false, the rows of a batch have one length, so there is a shape for each length.
     """
 
-    def __init__(
-        self,
-        spec: FeatureSpec,
-        rows: list[np.ndarray],
-        targets: list[np.ndarray],
-        may_pad: bool = True,
-    ) -> None:
-        self._spec, self._rows, self._targets, self._may_pad = spec, rows, targets, may_pad
-        self._lengths = np.array([list(map(len, side)) for side in (rows, targets)], np.int32)
+    spec: FeatureSpec
+    rows: list[np.ndarray]
+    targets: list[np.ndarray]
+    may_pad: bool = True
+
+    def __post_init__(self) -> None:
+        self._lengths = np.array([list(map(len, x)) for x in (self.rows, self.targets)], np.int32)
 
     def source(self, batch_size: int, multiple: int = 1) -> Source:
         """Batches of rows of like length, each padded to a `multiple` of rows."""
-        buckets = self._buckets(len(self._rows) // batch_size)
+        buckets = self._buckets(len(self.rows) // batch_size)
         sizes = [(len(bucket), math.ceil(len(bucket) / batch_size)) for bucket in buckets]
         widths = [self._lengths[:, bucket].max(1) for bucket in buckets]
 
@@ -52,23 +46,23 @@ class FeatureBatches:
             rows = multiple * math.ceil(math.ceil(sizes[index][0] / sizes[index][1]) / multiple)
             return self._read(buckets[index][places], rows, *widths[index])
 
-        return Source(sum(count for _, count in sizes), read, batch_specs(self._spec.inputs()))
+        return Source(sum(count for _, count in sizes), read, batch_specs(self.spec.inputs()))
 
     def in_order(self) -> Source:
         """Batches with each row in its place, and targets of one width."""
-        width, count = self._lengths[1].max(), len(self._rows)
-        size = _ROWS_IN_ORDER if self._may_pad else 1
+        width, count = self._lengths[1].max(), len(self.rows)
+        size = _ROWS_IN_ORDER if self.may_pad else 1
 
         def read(slot: int, _: Key) -> tuple:
             chosen = np.arange(slot * size, min((slot + 1) * size, count))
             return self._read(chosen, len(chosen), self._lengths[0, chosen].max(), width)
 
-        return Source(math.ceil(count / size), read, batch_specs(self._spec.inputs()))
+        return Source(math.ceil(count / size), read, batch_specs(self.spec.inputs()))
 
     def _buckets(self, num_batches: int) -> list[np.ndarray]:
         """Rows of like length. A few very long texts do not widen the others' shape."""
         sources, targets = self._lengths
-        if not self._may_pad:
+        if not self.may_pad:
             return [np.flatnonzero(sources == length) for length in np.unique(sources)]
         edges = np.unique(np.quantile(sources, np.linspace(0, 1, _MAX_RANKS), method="higher"))
         is_long = self._lengths > 2 * np.quantile(self._lengths, 0.98, axis=1, keepdims=True)
@@ -82,6 +76,6 @@ class FeatureBatches:
         # Spare rows repeat real features, since batch normalisation would count rows of zeros.
         filled, target = np.resize(chosen, rows), np.zeros((rows, width), np.int32)
         for padded, index in zip(target, chosen, strict=False):
-            padded[: self._lengths[1, index]] = self._targets[index]
-        source = self._spec.stack([self._rows[index] for index in filled], length)
+            padded[: self._lengths[1, index]] = self.targets[index]
+        source = self.spec.stack([self.rows[index] for index in filled], length)
         return training_batch({"source": source, "source_length": self._lengths[0, filled]}, target)

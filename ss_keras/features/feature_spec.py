@@ -1,4 +1,4 @@
-"""Rows of features, such as images or frames of audio, and the texts that go with them."""
+"""The shape and type of one row of features, such as an image or frames of audio."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
@@ -37,7 +37,8 @@ class FeatureSpec:
         for index, row in enumerate(rows):
             if not tf.TensorShape(self.shape).is_compatible_with(row.shape):
                 fault = f"has the shape {list(row.shape)}, and the encoder takes {self}"
-                fault += ". Pass even one row in a list" * (row.ndim == len(self.shape) - 1)
+                if row.ndim == len(self.shape) - 1:
+                    fault += ". Pass even one row in a list"
             elif len(row) > max_length:
                 fault = f"has {len(row):,} steps, and `max_source_length` is {max_length:,}"
             elif not self._holds(row):

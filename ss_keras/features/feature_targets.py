@@ -1,7 +1,6 @@
 """The token ids that an `EncoderDecoder` is trained on."""
 
 import contextlib
-from collections.abc import Iterable
 
 import numpy as np
 
@@ -15,17 +14,14 @@ def sentences(texts: list[str], tokenizer: Tokenizer) -> list[np.ndarray]:
     return [np.append(ids, END_ID) for ids in _ids(texts, tokenizer)]
 
 
-def labels(
-    texts: list[str], tokenizer: Tokenizer, positions: Iterable[tuple[int, int]]
-) -> list[np.ndarray]:
-    """Each text's ids, of which there is one for each of its row's `positions`, by its index."""
+def labels(texts: list[str], tokenizer: Tokenizer, positions: list[int]) -> list[np.ndarray]:
+    """Each text's ids. It needs as many as the encoder gives its row `positions`."""
     if tokenizer.is_spaced:
         texts = [" ".join(text.split()) for text in texts]
     targets = _ids(texts, tokenizer)
-    for index, count in sorted(positions):
-        ids = targets[index]
-        if (spelled := np.isin(ids, tokenizer.byte_ids)).any():
-            unknown, *_ = tokenizer.detokenize(ids[spelled]).numpy().decode().split() or [" "]
+    for index, (ids, count) in enumerate(zip(targets, positions, strict=True)):
+        if (is_byte := np.isin(ids, tokenizer.byte_ids)).any():
+            unknown, *_ = tokenizer.detokenize(ids[is_byte]).numpy().decode().split() or [" "]
             raise InputError(
                 f"The row at index {index} has a label that the tokenizer lacks, "
                 f"{unknown[:40]!r}. {_remedy(unknown)}"

@@ -83,7 +83,7 @@ class Masks:
         return tf.nest.pack_sequence_as(outputs, [attach(first, mask), *others])
 
     def of(self, x: Any) -> tf.Tensor | None:
-        """Its own mask or, if it has lost that, the latest where that has its shape."""
+        """The mask of `x`. If a layer has dropped it, the latest mask of the same shape."""
         if not tf.is_tensor(x):
             return None
         if (mask := private_api.mask_of(x)) is not None:
@@ -91,9 +91,9 @@ class Masks:
         if x.shape.rank < 3 or x.shape[1] != self.latest.shape[1]:
             return None
         size, had = tf.shape(x)[:2], tf.shape(self.latest)
-        room = tf.stack([tf.zeros_like(size), tf.maximum(size - had, 0)], 1)
-        fitted = tf.pad(self.latest, room)[: size[0], : size[1]]
-        return tf.ensure_shape(fitted | tf.reduce_any(size != had), x.shape[:2])
+        padding = tf.stack([tf.zeros_like(size), tf.maximum(size - had, 0)], 1)
+        resized = tf.pad(self.latest, padding)[: size[0], : size[1]]
+        return tf.ensure_shape(resized | tf.reduce_any(size != had), x.shape[:2])
 
 
 def attach(x: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
@@ -117,16 +117,18 @@ def _reachable(encoder: keras.layers.Layer) -> list[Any]:
 
 
 def _rule(layer: Any) -> Callable | None:
+    """The function that calls `layer` as if there were no padding, or None if there is none."""
     if getattr(layer, "data_format", "channels_last") != "channels_last":
         return None
     if isinstance(layer, layers.RNN | layers.Bidirectional | layers.TimeDistributed):
         return _stepped
     if isinstance(layer, layers.MultiHeadAttention | layers.GroupQueryAttention):
         return _attended
-    rules = {_WINDOWS: _windowed, _MOVES: _moved, _MARGINS: _margined, _MAXIMA + _MEANS: _pooled}
-    rules[layers.Embedding,] = _embedded
     if isinstance(layer, layers.BatchNormalization):
         return _normalized
+    if type(layer) is layers.Embedding:
+        return _embedded
+    rules = {_WINDOWS: _windowed, _MOVES: _moved, _MARGINS: _margined, _MAXIMA + _MEANS: _pooled}
     return next((rule for kinds, rule in rules.items() if type(layer) in kinds), None)
 
 
@@ -148,7 +150,7 @@ def _windowed(layer: Any, call: Callable, x: tf.Tensor, mask: tf.Tensor) -> tupl
     sizes = getattr(layer, "kernel_size", None) or layer.pool_size
     rates = getattr(layer, "dilation_rate", [1] * len(sizes))
     reaches = [(size - 1) * rate for size, rate in zip(sizes, rates, strict=True)]
-    firsts = [reach * (layer.padding == "valid") for reach in reaches]
+    firsts = [reach if layer.padding == "valid" else 0 for reach in reaches]
     cuts = (slice(first, None, stride) for first, stride in zip(firsts, layer.strides, strict=True))
     kept = spread(mask, x, x.shape.rank - 1)[(slice(None), *cuts)]
     stride = layer.strides[0]
@@ -160,23 +162,25 @@ def _windowed(layer: Any, call: Callable, x: tf.Tensor, mask: tf.Tensor) -> tupl
     def zeros_before(length: tf.Tensor | int) -> tf.Tensor:
         return tf.maximum(reaches[0] - (length - 1) % stride, 0) // 2
 
-    # The zeros that "same" puts first depend on the length, so each row is moved by its own. A
-    # multiple of the stride gets the fewest.
+    # How many zeros "same" puts first depends on the length, so each row is shifted by its own
+    # number. A length that is a multiple of the stride gets the fewest.
     given, moves = tf.shape(x)[1], zeros_before(_counts(mask)) - zeros_before(stride)
-    room = given + stride + -given % stride
-    margins = [[0, 0], [stride, room - given], *[[0, 0]] * (x.shape.rank - 2)]
+    padded = given + stride + -given % stride
+    margins = [[0, 0], [stride, padded - given], *[[0, 0]] * (x.shape.rank - 2)]
     moved = tf.gather(
-        tf.pad(_filled(x, mask), margins), tf.range(room) + stride - moves, batch_dims=1
+        tf.pad(_filled(x, mask), margins), tf.range(padded) + stride - moves, batch_dims=1
     )
     return call(moved)[:, :-1], kept
 
 
 def _moved(layer: Any, call: Callable, x: tf.Tensor, mask: tf.Tensor) -> tuple:
+    """A layer that only moves values moves their mask in the same way."""
     moved = call(tf.cast(spread(mask, x, x.shape.rank), tf.float32))
     return call(x), tf.reduce_any(moved > 0, -1) if moved.shape.rank > 2 else None
 
 
 def _margined(layer: Any, call: Callable, x: tf.Tensor, mask: tf.Tensor) -> tuple:
+    """Zero-padding and cropping change each row's length by as much as the batch's."""
     outputs = call(_filled(x, mask))
     length = tf.shape(outputs)[1]
     kept = tf.range(length) < _counts(mask) + length - tf.shape(x)[1]
@@ -184,6 +188,7 @@ def _margined(layer: Any, call: Callable, x: tf.Tensor, mask: tf.Tensor) -> tupl
 
 
 def _pooled(layer: Any, call: Callable, x: tf.Tensor, mask: tf.Tensor) -> tuple:
+    """Global pooling over a row's real steps alone."""
     if type(layer) in _MAXIMA:
         return call(_filled(x, mask, tf.stop_gradient(tf.reduce_min(x)))), None
     unmasked = {"mask": None} if type(layer) is layers.GlobalAveragePooling1D else {}

@@ -68,9 +68,8 @@ class FeatureSignatures:
     def __init__(
         self, model: FeatureModel, decoding: Decoding, preprocess: Any = None, example: Any = None
     ) -> None:
-        if (preprocess, example) != (None, None) and not (
-            callable(preprocess) and isinstance(example, bytes)
-        ):
+        has_both = callable(preprocess) and isinstance(example, bytes)
+        if not has_both and (preprocess, example) != (None, None):
             raise InputError(
                 "`preprocess` must be a function from one row's bytes to its features, and comes "
                 "with the bytes of an `example`, on which the export is checked and warmed up."
@@ -83,9 +82,7 @@ class FeatureSignatures:
         self.encode = tf.function(self._encode, [self._spec.tensor()], autograph=False)
         self.best, self.n_best = self._bounded(self._write_best), self._bounded(self._write_n_best)
         self.align = tf.function(self._align, _PACKED, autograph=False)
-        self.weights = [
-            weight for part in (model.encoder, model.decoder) for weight in part.weights
-        ]
+        self.weights = [*model.encoder.weights, *model.decoder.weights]
 
     def _encode(self, features: tf.Tensor) -> tf.Tensor:
         """Each row's states, with their mask as one more column. A bad row has no positions."""
@@ -101,11 +98,11 @@ class FeatureSignatures:
         )
 
     def _unpack(self, packed: tf.Tensor) -> tuple[Source, tf.Tensor]:
-        room = tf.reduce_max(tf.strings.length(packed)) // (4 * self._width) + 1
+        padded_length = tf.reduce_max(tf.strings.length(packed)) // (4 * self._width) + 1
 
         def read(row: tf.Tensor) -> tf.Tensor:
             row = tf.ensure_shape(tf.io.parse_tensor(row, tf.float32), [None, self._width])
-            return tf.pad(row, [[0, room - tf.shape(row)[0]], [0, 0]])
+            return tf.pad(row, [[0, padded_length - tf.shape(row)[0]], [0, 0]])
 
         rows = tf.map_fn(read, packed, fn_output_signature=tf.TensorSpec([None, self._width]))
         counts = count_positions(rows[:, :, -1] > 0)
@@ -130,10 +127,8 @@ class FeatureSignatures:
 
     def _flags(self, truncated: tf.Tensor, source: Source) -> Outputs:
         """Labels end where the positions do, so none are ever cut."""
-        return {
-            "truncated": truncated & (not self._model.options.aligned),
-            "valid": ~source.is_blank,
-        }
+        is_cut = truncated & (not self._model.options.aligned)
+        return {"truncated": is_cut, "valid": ~source.is_blank}
 
     def _write(self, found: Any, source: Source) -> Outputs:
         text = self._generator.detokenize(found.tokens)
@@ -181,13 +176,13 @@ class FeatureSignatures:
             most = MAX_ALIGNED_ROWS
             run = queues.one_by_one(name, lambda *x: search(self._encode_each(*x)), inputs)
         else:
-            most, merged = MAX_REQUEST_ROWS, queues.queued(name, search)
+            most, queued = MAX_REQUEST_ROWS, queues.queued(name, search)
             encode = queues.one_by_one(name, self._encode_each, inputs)
             examples = search.get_concrete_function().structured_outputs
 
             def run(*columns: tf.Tensor) -> Outputs:
                 return in_parts(
-                    lambda *x: merged(encode(*x)),
+                    lambda *x: queued(encode(*x)),
                     columns,
                     examples,
                     lambda _: _ROWS_ENCODED_AT_ONCE,
@@ -261,9 +256,8 @@ class FeatureSignatures:
         """Ones, so that no training data goes into the export."""
         if self._preprocess:
             return {"input_bytes": tf.constant([self._example])}
-        length = self._spec.shape[0] or min(
-            self._model.example_length, self._model.max_source_length
-        )
+        model = self._model
+        length = self._spec.shape[0] or min(model.example_length, model.max_source_length)
         ones = tf.ones([1, length, *self._spec.shape[1:]], self._spec.dtype)
         return {"features": ones, "lengths": tf.constant([length])}
 
