@@ -5,12 +5,10 @@ import os
 import time
 from typing import Any
 
-import numpy as np
-from rapidfuzz.distance import Hamming
-
 from ss_keras.errors import InputError, check_choice, check_number, local_path, log
 from ss_keras.ops import distribute
-from ss_keras.tokens import overlap, significance, text_kind
+from ss_keras.tokens import best_model, overlap, text_kind
+from ss_keras.tokens.best_model import LABEL_ERROR_RATE
 from ss_keras.tokens.examples import held_out
 from ss_keras.tokens.interfaces import GeneratesText
 from ss_keras.tokens.scoring import MONITORS, score
@@ -18,12 +16,6 @@ from ss_keras.tokens.sentence_loss import SentenceObjective
 from ss_keras.training import keras_file
 from ss_keras.training.averaging import averaged_weights
 from ss_keras.training.run_callbacks import RunCallback, Stage
-
-# A run looks a dozen times, so one sign alone has to be surer than usual.
-_SURE_LEVEL = 0.01
-# The share of wrong labels, of a model that gives one for each position.
-_LABELS = "label_error_rate"
-_MONITORS = {**MONITORS, _LABELS: -1}
 
 
 def _infer_monitor(corpus: Any) -> str:
@@ -53,7 +45,7 @@ class TranslationScore(RunCallback):
     """
 
     stage = Stage.LOGS
-    # For so few rows that their best score is mostly luck.
+    # Keeps a later model that is within noise of the best: on few rows, the best is mostly luck.
     keeps_latest = False
     logs_epochs = True
 
@@ -70,7 +62,7 @@ class TranslationScore(RunCallback):
         super().__init__()
         corpus = held_out(corpus)
         if monitor is not None:
-            check_choice("monitor", monitor, _MONITORS)
+            check_choice("monitor", monitor, best_model.MONITORS)
         self.beam_size = check_number("beam_size", beam_size, 1, whole=True, optional=True)
         self.every_steps = check_number("every_steps", every_steps, 1, whole=True, optional=True)
         self.patience = check_number("patience", patience, 1, whole=True, optional=True)
@@ -86,26 +78,26 @@ class TranslationScore(RunCallback):
             raise InputError("TranslationScore needs a model that translates, such as a Seq2Seq.")
         self.model.check_pairs(self._corpus)
         self._has_labels = self.model.aligned
-        if self._is_monitor_given and self.monitor == _LABELS and not self._has_labels:
-            raise InputError(f"Only a model with `aligned=True` has a {_LABELS}.")
+        if self._is_monitor_given and self.monitor == LABEL_ERROR_RATE and not self._has_labels:
+            raise InputError(f"Only a model with `aligned=True` has a {LABEL_ERROR_RATE}.")
+        # These four are the `best_model.History`.
         self.best: float | None = None
+        self.kept: list[Any] | None = None
+        self.start: dict[str, Any] | None = None
+        self.leader: list[str] | None = None
         self.wait = self._scored_step = 0
         self._latest: dict[str, float] = {}
-        # The step and the score of the model in `best_path`.
-        self.kept: list[Any] | None = None
-        # The score, the translations and the losses of a starting model.
-        self.start: dict[str, Any] | None = None
-        # The translations with the best score, where a later model need only match it within noise.
-        self.leader: list[str] | None = None
         self._has_begun, self.seconds_to_score = False, 0.0
         made = self.run.metadata if self.run.metadata and self.run.metadata.is_whole else None
         if made:
             overlap.report_overlap(made.data, self.references, "validation")
         if not self._is_monitor_given:
             # A few validation rows say less of the targets, and a resumed run keeps its choice.
-            fitting = _infer_monitor(made.data) if made else self.monitor
-            fitting = _LABELS if self._has_labels else fitting
-            self.monitor = self.run.stored_identity.get("monitor", fitting)
+            inferred = _infer_monitor(made.data) if made else self.monitor
+            inferred = LABEL_ERROR_RATE if self._has_labels else inferred
+            self.monitor = self.run.stored_identity.get("monitor", inferred)
+        references = list(self.references.values())
+        self._rules = best_model.BestModelRules(self.model, self._corpus, references, self.monitor)
         if self.best_path and distribute.is_chief(self.model.distribute_strategy):
             self.best_path.parent.mkdir(parents=True, exist_ok=True)
 
@@ -120,7 +112,7 @@ class TranslationScore(RunCallback):
             self._score(None, is_start=True)
 
     def is_fine_tuning(self) -> bool:
-        # The last phase gains too little at a time to be told from noise.
+        # Minimum-risk training gains too little at a time to be told from noise.
         if isinstance(self.model.step.objective, SentenceObjective):
             return False
         return bool(self.best_path and self.model.is_trained and not self.run.step)
@@ -141,7 +133,7 @@ class TranslationScore(RunCallback):
             logs.update(self._latest)
 
     def _is_wanted_now(self) -> bool:
-        """A log takes its columns from the first epoch, and a monitor takes any score for new."""
+        """`CSVLogger` needs a score in the first epoch, and a monitor needs a new one in each."""
         monitors = (getattr(callback, "monitor", None) for callback in self.run.callbacks)
         return self.logs_epochs and (not self._latest or any(x in self._latest for x in monitors))
 
@@ -155,12 +147,12 @@ class TranslationScore(RunCallback):
     def _measure(self) -> list[str]:
         """Translates, and puts the scores in `_latest`."""
         translations = self.model.generate_texts(self.references, self.beam_size)
-        scores = score(translations, list(self.references.values()))
+        scores = score(translations, self._rules.references)
         names = {name: getattr(scores, name) for name in (*MONITORS, "length_ratio")}
         if self._has_labels:
-            wrong, labels = self._label_errors(translations).sum(0)
-            names[_LABELS] = float(100 * wrong / labels)
-        # Unlike machines can round differently, and all workers have to stop together.
+            wrong, labels = self._rules.label_errors(translations).sum(0)
+            names[LABEL_ERROR_RATE] = float(100 * wrong / labels)
+        # Different machines can round differently, and all workers have to stop together.
         agreed = distribute.greatest(self.model.distribute_strategy, list(names.values()))
         self._latest = {f"val_{n}": value for n, value in zip(names, agreed, strict=True)}
         return translations
@@ -170,8 +162,8 @@ class TranslationScore(RunCallback):
         with averaged_weights(self.model):
             translations = self._measure()
             value = self._latest[f"val_{self.monitor}"]
-            improved = self.best is None or self._gain(value, self.best) > 0
-            if self._deserves_keeping(value, translations):
+            improved = self.best is None or self._rules.gain(value, self.best) > 0
+            if self._rules.should_keep(value, translations, self):
                 self.kept = [self.total_step, value]
                 if self.best_path:
                     keras_file.save_model(self.model, self.best_path)
@@ -179,8 +171,8 @@ class TranslationScore(RunCallback):
                 losses = self.model.pair_losses(self._corpus)
                 self.start = {"score": value, "translations": translations, "losses": losses}
         if improved:
-            is_rough = self.keeps_latest or (self.start and self._has_few_rows)
-            self.best, self.leader = value, translations if is_rough else None
+            is_noisy = self.keeps_latest or (self.start and self._rules.has_few_rows)
+            self.best, self.leader = value, translations if is_noisy else None
         self.wait, self._scored_step = 0 if improved else self.wait + 1, self.run.step
         if self.patience and self.wait >= self.patience:
             self.model.stop_training = True
@@ -190,56 +182,6 @@ class TranslationScore(RunCallback):
     @property
     def total_step(self) -> int:
         return self.run.step
-
-    def _gain(self, value: float, over: float) -> float:
-        return _MONITORS[self.monitor] * (value - over)
-
-    def _deserves_keeping(self, value: float, translations: list[str]) -> bool:
-        if self.kept is None:
-            return True
-        if self.start and not self._beats(self.start, value, translations):
-            return False
-        if self.leader is not None and self.best is not None and self._gain(value, self.best) < 0:
-            return self._p_value(self.leader, translations) >= significance.LEVEL
-        # On a tie the later model is kept, which has had more training.
-        return self._gain(value, self.kept[1]) >= 0
-
-    def _beats(self, start: dict[str, Any], value: float, translations: list[str]) -> bool:
-        """Whether the model is better, and not by luck. On few rows, only the loss can show it."""
-        is_ahead = self._gain(value, start["score"]) > 0
-        if not is_ahead and not self._has_few_rows:
-            return False
-        losses = self.model.pair_losses(self._corpus)
-        is_lower = sum(losses) < sum(start["losses"])
-        p = self._agreed(significance.p_of_sums(start["losses"], losses) if is_lower else 1)
-        if not is_ahead:
-            return p < _SURE_LEVEL
-        return (
-            p < significance.LEVEL
-            or self._p_value(start["translations"], translations) < _SURE_LEVEL
-        )
-
-    @property
-    def _has_few_rows(self) -> bool:
-        return len(self.references) <= significance.FEW_ROWS
-
-    def _p_value(self, first: list[str], second: list[str]) -> float:
-        if self.monitor == _LABELS:
-            wrong = (self._label_errors(x)[:, 0].tolist() for x in (first, second))
-            return self._agreed(significance.p_of_sums(*wrong))
-        references = list(self.references.values())
-        return self._agreed(significance.p_value([first], [second], references, self.monitor))
-
-    def _label_errors(self, outputs: list[str]) -> np.ndarray:
-        """For each row: the labels that differ from its nearest reference's, and all of them."""
-        tokenize, counts = self.model.target_tokenizer.tokenize, []
-        truths = iter(tokenize([x for row in self.references.values() for x in row]).to_list())
-        for found, row in zip(tokenize(outputs).to_list(), self.references.values(), strict=True):
-            counts.append([min(Hamming.distance(found, next(truths)) for _ in row), len(found)])
-        return np.array(counts)
-
-    def _agreed(self, p: float) -> float:
-        return distribute.greatest(self.model.distribute_strategy, [p])[0]
 
     def report(self, logs: dict[str, float], translations: list[str]) -> None:
         """Called with each score, for a subclass that keeps a record."""
