@@ -46,7 +46,7 @@ def check_list(name: str, values: Any, wanted: str = "a list") -> list[Any]:
     has_no_rows = isinstance(values, str | bytes | set | frozenset | Mapping)
     is_iterable = hasattr(values, "__iter__") or hasattr(values, "__getitem__")
     is_scalar = not is_iterable or getattr(values, "shape", None) == ()
-    if has_no_rows or is_scalar or hasattr(values, "columns"):  # The last is a data frame.
+    if has_no_rows or is_scalar or hasattr(type(values), "columns"):  # A data frame has those.
         raise InputError(f"`{name}` must be {wanted}. Received: {type(values).__name__}")
     return list(values)
 

@@ -157,20 +157,16 @@ class Checkpoint(RunCallback):
 
     def _identify(self) -> dict[str, Any]:
         """What must not change within a run, by the names that a refusal gives."""
-        made, optimizers = self.run.metadata, updaters(self.model.optimizer)
-        configs = [{"optimizer": type(x).__name__, **x.get_config()} for x in optimizers]
-        identity = {
-            **(made.identity if made else {}),
-            **({} if made and made.is_whole else {"batches in an epoch": self.run.epoch_steps}),
-            **keras.saving.serialize_keras_object(self.model.identity()),
-            **{
-                name + f" of optimizer {index + 1}" * bool(index): value
-                for index, config in enumerate(configs)
-                for name, value in config.items()
-                if name != "name"
-            },
-            "schedule": None,
-        }
+        made = self.run.metadata
+        identity = dict(made.identity) if made else {}
+        if not (made and made.is_whole):
+            identity["batches in an epoch"] = self.run.epoch_steps
+        identity |= keras.saving.serialize_keras_object(self.model.identity())
+        for index, optimizer in enumerate(updaters(self.model.optimizer)):
+            owner = f" of optimizer {index + 1}" if index else ""
+            config = {"optimizer": type(optimizer).__name__, **optimizer.get_config()}
+            identity |= {key + owner: value for key, value in config.items() if key != "name"}
+        identity["schedule"] = None
         for name, callback in self._callbacks().items():
             if isinstance(callback, Resumable) and hasattr(callback, "identity"):
                 # A user's names must not hide ours, or those of another callback.
@@ -180,15 +176,12 @@ class Checkpoint(RunCallback):
 
     def _check_workers_agree(self) -> None:
         step = self._stored["step"] if self._stored else 0
-        values = [step, zlib.crc32(json.dumps(self._identity, sort_keys=True).encode())]
-        extremes = distribute.greatest(
-            self.model.distribute_strategy, [*values, *(-value for value in values)]
-        )
-        if extremes[0] != -extremes[2]:
+        checksum = zlib.crc32(json.dumps(self._identity, sort_keys=True).encode())
+        if not distribute.all_equal(self.model.distribute_strategy, step):
             raise InputError(
                 f"The workers see different checkpoints: all must share {self.folder}."
             )
-        if extremes[1] != -extremes[3]:
+        if not distribute.all_equal(self.model.distribute_strategy, checksum):
             raise InputError("The workers were given different data or settings.")
 
     def _callbacks(self) -> dict[str, keras.callbacks.Callback]:
@@ -233,27 +226,18 @@ class Checkpoint(RunCallback):
             stored = state["identity"].items()
             self._identity |= {k: v for k, v in stored if k.startswith("learning_rate")}
         check_unchanged(self.folder, state["identity"], self._identity)
-        run, callbacks = self.run, self._callbacks()
+        run = self.run
         run.set_state(state["run"])  # Again, now that the length of an epoch is known.
-        for name, saved in state["callbacks"].items():
-            if saved["own"] is not None and not isinstance(callbacks.get(name), Resumable):
-                log.warning(f"The state of {name.rpartition('_')[0]} has no callback to go to.")
         with keras_file.opening(self._path, checkpoint_file.default_remedy(self.folder)) as archive:
             self.model.load_weights(self._path)
             weights = {name: archive.read(name) for name in archive.namelist() if ".npz" in name}
-        for name, callback in callbacks.items():
-            if saved := state["callbacks"].get(name):
-                vars(callback).update(saved["stock"])
-                if saved["own"] is not None and isinstance(callback, Resumable):
-                    callback.set_state(saved["own"])
-            if best := weights.get(f"{name}.npz"):
-                callback.best_weights = list(np.load(io.BytesIO(best)).values())
+        self._restore_callbacks(state["callbacks"], weights)
         if has_run and rates() != before:
             log.warning("The learning rate is the checkpoint's again, and not %g.", before[0])
         if not (run.metadata and run.metadata.is_whole):
             unnoticed = "" if run.metadata else "a change of data goes unnoticed, and "
-            is_ours = hasattr(self.model, "make_dataset")
-            kind = "not straight from `make_dataset`" if is_ours else "your own"
+            makes_datasets = hasattr(self.model, "make_dataset")
+            kind = "not straight from `make_dataset`" if makes_datasets else "your own"
             log.warning(
                 f"The dataset is {kind}, so {unnoticed}a shuffle of your own is not replayed."
             )
@@ -264,6 +248,19 @@ class Checkpoint(RunCallback):
             return
         log.warning("Resuming from step %d, in epoch %d.", run.step, run.epoch + 1)
         self._metrics = state["metrics"] if run.first_batch else []
+
+    def _restore_callbacks(self, states: dict[str, Any], best_weights: dict[str, bytes]) -> None:
+        callbacks = self._callbacks()
+        for name, saved in states.items():
+            if saved["own"] is not None and not isinstance(callbacks.get(name), Resumable):
+                log.warning(f"The state of {name.rpartition('_')[0]} has no callback to go to.")
+        for name, callback in callbacks.items():
+            if saved := states.get(name):
+                vars(callback).update(saved["stock"])
+                if saved["own"] is not None and isinstance(callback, Resumable):
+                    callback.set_state(saved["own"])
+            if best := best_weights.get(f"{name}.npz"):
+                callback.best_weights = list(np.load(io.BytesIO(best)).values())
 
 
 def _length(run: Run) -> list[Any]:

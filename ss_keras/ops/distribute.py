@@ -103,6 +103,12 @@ def greatest(strategy: tf.distribute.Strategy, values: Sequence[float]) -> list[
     return _gather(strategy)(tf.constant([values], tf.float64)).numpy().max(0).tolist()
 
 
+def all_equal(strategy: tf.distribute.Strategy, value: float) -> bool:
+    """Whether every worker has the same `value`. All of them have to call this together."""
+    highest, negated_lowest = greatest(strategy, [value, -value])
+    return highest == -negated_lowest
+
+
 @functools.cache
 def _gather(strategy: tf.distribute.Strategy) -> Callable[[tf.Tensor], tf.Tensor]:
     return tf.function(
