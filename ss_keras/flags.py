@@ -1,4 +1,4 @@
-"""Where the model's own tokens are fed (the flags)."""
+"""The flags, which say at which positions a decoder is fed its prediction."""
 
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ class Counts(NamedTuple):
 
 
 def eligible_positions(tokens: tf.Tensor, padding_id: int | None) -> tf.Tensor:
-    """The positions, `[batch, time]`, that take a coin: all but the first and the padding."""
+    """The positions, `[batch, time]`, that may be flagged: all but the first and the padding."""
     if tokens.shape.rank in (0, 1):
         raise InputError(
             "Flags are drawn for a batch, [batch, time] or [batch, time, features]. "
@@ -53,7 +53,7 @@ def toss(eligible: tf.Tensor, probability: tf.Tensor, key: tf.Tensor) -> tf.Tens
 
 @keras.saving.register_keras_serializable("ss_keras")
 class SamplingFlags(keras.layers.Layer):
-    """Draws one flag for each decoder input: 0 feeds the true token, and 1 the model's own.
+    """Draws one flag for each decoder input: 0 feeds the true token, and 1 the predicted one.
 
     It owns ε, which the `ScheduledSampling` callback assigns, and counts what it has seen.
     Position 0 and padding are always 0. Outside training it draws nothing. Token ids then get
@@ -94,7 +94,7 @@ class SamplingFlags(keras.layers.Layer):
         self.padding_id = check_number("padding_id", padding_id, *int32, whole=True, optional=True)
         self.free_running = None if free_running is None else bool(free_running)
         self._first_probability = first
-        self._left_probability: float | None = None
+        self._leftover_probability: float | None = None
         self.may_count_padding = self.saves_first_probability = False
         self.teacher_forcing_probability = self.add_weight(
             (), keras.initializers.Constant(first), trainable=False, name=_PROBABILITY
@@ -116,14 +116,14 @@ class SamplingFlags(keras.layers.Layer):
         self._counts.assign(tf.zeros(self._counts.shape, tf.int64))
 
     def note_left_probability(self) -> None:
-        """Notes that the present ε is where a run left it, and was not asked for."""
-        self._left_probability = float(self.teacher_forcing_probability.numpy())
+        """Notes that the present ε is left over from a run, and was not set by the user."""
+        self._leftover_probability = float(self.teacher_forcing_probability.numpy())
 
     def drop_left_probability(self) -> None:
         """Goes back to the first ε, unless another has been assigned since that note."""
-        if float(self.teacher_forcing_probability.numpy()) == self._left_probability:
+        if float(self.teacher_forcing_probability.numpy()) == self._leftover_probability:
             self.teacher_forcing_probability.assign(self._first_probability)
-        self._left_probability = None
+        self._leftover_probability = None
 
     def save_own_variables(self, store: Any) -> None:
         now = self.teacher_forcing_probability.numpy()
@@ -164,12 +164,12 @@ class SamplingFlags(keras.layers.Layer):
             seen = (tf.equal(_replica(), 0), eligible, flags)
             counts = tf.stack([tf.reduce_sum(tf.cast(x, tf.int64)) for x in seen])
             self._counts.value.assign_add(counts)
-        return self._signed(flags)
+        return self._tagged(flags)
 
     def compute_output_spec(self, tokens: Any, *args: Any, **kwargs: Any) -> keras.KerasTensor:
-        return self._signed(keras.KerasTensor(tokens.shape[:2], "int32"))
+        return self._tagged(keras.KerasTensor(tokens.shape[:2], "int32"))
 
-    def _signed(self, flags: Any) -> Any:
+    def _tagged(self, flags: Any) -> Any:
         flags.drawn_by = self  # So that the value cell can call `expect_values`.
         return flags
 
@@ -177,9 +177,8 @@ class SamplingFlags(keras.layers.Layer):
         """The flags carry no mask: they are 0 where the tokens' mask is false."""
 
     def get_config(self) -> dict[str, Any]:
-        own = {_PROBABILITY: self._first_probability, "seed": self.seed}
-        own |= {"padding_id": self.padding_id, "free_running": self.free_running}
-        return {**super().get_config(), **own}
+        config = {**super().get_config(), _PROBABILITY: self._first_probability, "seed": self.seed}
+        return config | {"padding_id": self.padding_id, "free_running": self.free_running}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "SamplingFlags":

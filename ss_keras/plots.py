@@ -146,9 +146,8 @@ def line_groups(groups: Mapping[str, Sequence[Sequence]], x_label: str, y_label:
         dashes = _DASHES[index % len(_DASHES)]
         style: dict[str, Any] = {"color": f"C{index}", "linestyle": dashes, "alpha": 0.8}
         for points in lines:
-            (line,) = axes.plot(
-                *zip(*points, strict=True), marker="." * (len(points) < 50), **style
-            )
+            marker = "." if len(points) < 50 else ""
+            (line,) = axes.plot(*zip(*points, strict=True), marker=marker, **style)
         handles.append(line)
     axes.set(xlabel=x_label, ylabel=y_label)
     axes.grid(alpha=0.3)

@@ -44,7 +44,7 @@ class Schedule(Configurable):
             progress: How far training has come, as one number in `unit`s.
 
         Returns:
-            ε, a float from 0 (always feed the model's own token) to 1 (teacher forcing).
+            ε, a float from 0 (always feed the predicted token) to 1 (teacher forcing).
         """
         raise NotImplementedError
 
@@ -286,7 +286,7 @@ def unit_of(schedule: Any, default: str) -> str:
 
 
 def probability_at(schedule: Any, progress: float) -> float:
-    """Calls any schedule, a user's own included, and checks what it returns."""
+    """Calls any schedule, a custom one too, and checks what it returns."""
     returned = schedule(progress)
     try:
         value = float(returned)

@@ -69,7 +69,7 @@ class Checkpoint(RunCallback):
         self._path = self.folder / checkpoint_file.FILE_NAME
 
     def plan(self, run: Run) -> None:
-        """Keras's `fit` has to be told its first epoch, so the place is read before all else."""
+        """Reads the stored position now, since Keras's `fit` has to be told its first epoch."""
         if distribute.is_chief(self.model.distribute_strategy):
             run.cleanup.enter_context(files.locking(self.folder / ".checkpoint.lock"))
         state = checkpoint_file.read_state(self.folder)
@@ -114,7 +114,7 @@ class Checkpoint(RunCallback):
                 f"{self._path} holds the last good state. A resume would repeat this: start from "
                 "that file with a lower learning rate, in another folder."
             )
-        # Otherwise the epoch's end comes next, and saves what the other callbacks make of it.
+        # After an epoch's last batch, `on_epoch_end` saves, once the other callbacks have run.
         if self.run.batch != self.run.epoch_steps and not self.model.stop_training:
             self._save_if(time.monotonic() - self._saved_at >= 60 * self.every_minutes)
 
@@ -152,11 +152,11 @@ class Checkpoint(RunCallback):
                     previous = signal.signal(number, note)
                     stack.callback(signal.signal, number, previous or signal.SIG_DFL)
             yield
-        # One that came during the last save, or after it, has had no step's end to act at.
+        # A signal that came during or after the last save has not been acted on yet.
         self._stop_on(self._signal)
 
     def _identify(self) -> dict[str, Any]:
-        """What must not change within a run, by the names that a refusal gives."""
+        """The settings that must not change within a run, under the names that an error shows."""
         made = self.run.metadata
         identity = dict(made.identity) if made else {}
         if not (made and made.is_whole):
@@ -169,7 +169,7 @@ class Checkpoint(RunCallback):
         identity["schedule"] = None
         for name, callback in self._callbacks().items():
             if isinstance(callback, Resumable) and hasattr(callback, "identity"):
-                # A user's names must not hide ours, or those of another callback.
+                # The keys of a custom callback must not overwrite those of any other.
                 owner = "" if isinstance(callback, RunCallback) else f" of {name}"
                 identity |= {f"{key}{owner}": value for key, value in callback.identity().items()}
         return checkpoint_file.without_modules(json.loads(_as_json(identity)))
@@ -185,7 +185,7 @@ class Checkpoint(RunCallback):
             raise InputError("The workers were given different data or settings.")
 
     def _callbacks(self) -> dict[str, keras.callbacks.Callback]:
-        """The run's callbacks, under names that hold when one of another class is added."""
+        """The run's callbacks by name. Adding one of another class changes no name."""
         named: dict[str, keras.callbacks.Callback] = {}
         for callback in self.run.callbacks:
             key = getattr(callback, "state_key", type(callback).__name__)

@@ -23,7 +23,7 @@ class ScheduledSampling(Clock):
     """Sets ε, the probability of feeding the truth, in every `SamplingFlags` before each batch.
 
     It logs `teacher_forcing_probability`, and `sampled_share`: the share of this epoch's tokens
-    that were the model's own. Under `steps_per_execution`, ε is constant within a group.
+    that were predicted ones. Under `steps_per_execution`, ε is constant within a group.
 
     >>> model.fit(dataset, epochs=10, callbacks=[ScheduledSampling(schedules.Linear(floor=0.75))])
 
@@ -59,7 +59,7 @@ class ScheduledSampling(Clock):
                 "The dataset's own flags would be used, and the ScheduledSampling callback would "
                 "change nothing. Leave out either the callback or `append_flags`."
             )
-        if not isinstance(self.model, FeedbackModel):  # Ours check their own loss.
+        if not isinstance(self.model, FeedbackModel):  # That one checks its loss itself.
             loss_guard.guard(self.model)
         if self.schedule is self._chosen:
             default = default_schedule.choose(self.model, self.run)
@@ -72,13 +72,13 @@ class ScheduledSampling(Clock):
         self._first_counts = self._counts()
         self._probability: float | None = None
         if self.unit == "run":
-            self._say_what_it_spans()
+            self._warn_of_early_stop()
 
-    def _say_what_it_spans(self) -> None:
-        """Many give `fit` far more epochs than they mean to train for, and then stop early."""
+    def _warn_of_early_stop(self) -> None:
+        """Users often give `fit` far more epochs than they need, and then stop early."""
         start = getattr(self.schedule, "start", 0)
         when = f", and ε starts to fall only after {start:.0%} of it" if start else ""
-        # In another model the other callbacks cannot be seen, so a long run stands for them.
+        # A custom model hides its other callbacks, so many epochs count as early stopping.
         run = self.run
         is_long = run.epochs >= _MANY_EPOCHS and not (run.callbacks or run.steps or run.minutes)
         if run.may_stop_early or is_long:
@@ -110,14 +110,14 @@ class ScheduledSampling(Clock):
             return self.schedule(1) == 1
         if type(self.schedule).__module__ == schedules.__name__:
             return self.schedule(_FAR_AHEAD) == 1
-        # A user's own may fail so far ahead, so it is trusted unless the run was cut short.
+        # A custom schedule may fail so far ahead, so it is trusted unless the run was cut short.
         return not self.model.stop_training or self.run.is_over
 
     def _find_layers(self, required: bool) -> None:
         layers = private_api.sublayers(self.model)
         self._layers = [x for x in layers if isinstance(x, SamplingFlags)]
         for layer in self._layers:
-            # Our `fit` drops an ε that a schedule has left. Another model must not be left one.
+            # `FeedbackModel.fit` resets ε itself. A custom model must not keep the last one.
             layer.saves_first_probability = not isinstance(self.model, FeedbackModel)
         if required and not self._layers:
             raise InputError(

@@ -9,7 +9,7 @@ from ss_keras.features.feature_spec import FeatureSpec
 from ss_keras.tokens.targets import batch_specs, training_batch
 from ss_keras.training.batches import BATCHES_PER_BUCKET, Key, Source, least_padding, pick
 
-# A user's encoder takes longer to compile than ours.
+# A custom encoder takes longer to compile than the built-in one.
 _MAX_BUCKETS = 4
 # The choice of buckets looks at this many lengths, and takes time by their square.
 _MAX_RANKS = 256
@@ -36,7 +36,7 @@ class FeatureBatches:
         self._lengths = np.array([list(map(len, x)) for x in (self.rows, self.targets)], np.int32)
 
     def source(self, batch_size: int, multiple: int = 1) -> Source:
-        """Batches of rows of like length, each padded to a `multiple` of rows."""
+        """Batches of rows of similar length, each padded to a `multiple` of rows."""
         buckets = self._buckets(len(self.rows) // batch_size)
         sizes = [(len(bucket), math.ceil(len(bucket) / batch_size)) for bucket in buckets]
         widths = [self._lengths[:, bucket].max(1) for bucket in buckets]
@@ -60,7 +60,7 @@ class FeatureBatches:
         return Source(math.ceil(count / size), read, batch_specs(self.spec.inputs()))
 
     def _buckets(self, num_batches: int) -> list[np.ndarray]:
-        """Rows of like length. A few very long texts do not widen the others' shape."""
+        """Rows of similar length. A few very long texts do not widen the others' shape."""
         sources, targets = self._lengths
         if not self.may_pad:
             return [np.flatnonzero(sources == length) for length in np.unique(sources)]

@@ -26,9 +26,9 @@ def scan(step: Step, state: Any, inputs: Any, fast_gradient: bool = False) -> An
     `inputs`, `state` and the outputs may be nested. Unlike `keras.layers.RNN`, it casts and masks
     nothing. `step` is called once more than there are steps.
 
-    With `fast_gradient`, the gradient is ours where that is right: in a graph, and for a step that
-    draws no random numbers and reaches each weight through `ops.weights`. Any other step gets the
-    plain loop.
+    With `fast_gradient`, it uses this module's gradient where that is right: in a graph, and for a
+    step that draws no random numbers and reaches each weight through `ops.weights`. Any other step
+    gets the plain loop.
     """
     length = tf.shape(tf.nest.flatten(inputs)[0])[0]
     # Copies, here and in `_Finder`, so that a step which closes over an original is found out.
@@ -147,15 +147,15 @@ class _Finder(Operations):
         have been read from a weight, and would lose its gradient.
         """
         ops = self._graph.get_operations()[self._num_earlier_ops :]
-        own = {op for op in ops if op.type != "Placeholder"}
+        made = {op for op in ops if op.type != "Placeholder"}
         known = tf.nest.flatten(
             [given, self.invariants, [x.weight for x in self.uses + self.frozen]]
         )
-        own -= {x.op for x in _behind(known, own)}
-        if any(op.op_def.is_stateful or op.type in _VARYING_ROWS for op in own):
+        made -= {x.op for x in _behind(known, made)}
+        if any(op.op_def.is_stateful or op.type in _VARYING_ROWS for op in made):
             return False
-        own = {op for op in own if op.type != "Shape"}
-        outside = (x for x in _behind(tf.nest.flatten(outputs), own) if x.op not in own)
+        made = {op for op in made if op.type != "Shape"}
+        outside = (x for x in _behind(tf.nest.flatten(outputs), made) if x.op not in made)
         allowed = {x.ref() for x in known}
         return all(
             x.ref() in allowed or x.op.type == "Const" or not x.dtype.is_floating for x in outside

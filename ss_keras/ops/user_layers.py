@@ -28,11 +28,11 @@ def without_cudnn(layer: keras.layers.Layer) -> Iterator[None]:
         yield
 
 
-def can_compile(layer: keras.Model) -> bool:
+def can_compile(model: keras.Model) -> bool:
     """Whether XLA has all its operations, once cuDNN is off."""
-    parts = private_api.sublayers(layer)
+    parts = private_api.sublayers(model)
     has_all = all(x.supports_jit or hasattr(x, "use_cudnn") for x in parts)
-    return has_all and not crosses_replicas(layer)
+    return has_all and not crosses_replicas(model)
 
 
 def crosses_replicas(model: keras.Model) -> bool:
@@ -51,12 +51,12 @@ def has_batch_statistics(layer: keras.layers.Layer) -> bool:
 
 
 def copy_adapted(original: keras.layers.Layer, copy: keras.layers.Layer) -> None:
-    """What `adapt` has taught a layer, and neither its config nor `set_weights` hands on."""
-    for theirs, ours in zip(*map(private_api.sublayers, (original, copy)), strict=True):
-        if isinstance(ours, keras.layers.Normalization):
-            ours.finalize_state()
-        elif isinstance(ours, keras.layers.IntegerLookup) and ours.input_vocabulary is None:
-            ours.set_vocabulary(theirs.get_vocabulary())
+    """Copies the state from `adapt`, which neither a config nor `set_weights` carries."""
+    for source, target in zip(*map(private_api.sublayers, (original, copy)), strict=True):
+        if isinstance(target, keras.layers.Normalization):
+            target.finalize_state()
+        elif isinstance(target, keras.layers.IntegerLookup) and target.input_vocabulary is None:
+            target.set_vocabulary(source.get_vocabulary())
 
 
 def adapted_constants(layer: keras.layers.Layer) -> bytes:

@@ -47,7 +47,7 @@ def split(data: tuple, share: float) -> tuple[tuple, tuple]:
 def batches(
     data: tuple, batch_size: int, seed: int | None, pass_number: Callable[[], int]
 ) -> tf.data.Dataset:
-    """A dataset with an `DatasetMetadata`. It is in order if `seed` is None."""
+    """A dataset with `DatasetMetadata`. It is in order if `seed` is None."""
     parts = tf.nest.flatten(data)
     size = len(parts[0])
 

@@ -23,7 +23,7 @@ _SUM_TOLERANCE = 0.02
 
 @keras.saving.register_keras_serializable("ss_keras")
 class TwoPass(FeedbackModel):
-    """Trains a parallel decoder, in place, on a mixture of true tokens and its own.
+    """Trains a parallel decoder, in place, on a mixture of true and predicted tokens.
 
     A first pass, as in inference and with no gradient, predicts each token from the true ones
     before it. Where a flag is set, that prediction replaces the true input of a second pass, which
@@ -69,9 +69,9 @@ class TwoPass(FeedbackModel):
             # The scope drops whatever the pass would add to the model's losses, metrics and state.
             with keras.StatelessScope():
                 outputs = self.outputs_for(x, training=False)
-            own = tf.roll(self._choose(tf.stop_gradient(outputs), key), 1, axis=1)
-            is_own = is_flagged & tf.not_equal(own, self.sampling_flags.padding_id)
-            return tf.where(is_own, tf.cast(own, truth.dtype), truth)
+            predicted = tf.roll(self._choose(tf.stop_gradient(outputs), key), 1, axis=1)
+            is_fed = is_flagged & tf.not_equal(predicted, self.sampling_flags.padding_id)
+            return tf.where(is_fed, tf.cast(predicted, truth.dtype), truth)
 
         mixed = tf.cond(tf.reduce_any(is_flagged), mix, lambda: truth)
         return {**x, self.key: tf.ensure_shape(mixed, truth.shape)}
@@ -184,7 +184,7 @@ class TwoPass(FeedbackModel):
         feed = feeding.checked(feed)
         if type(feed).__module__ == feeding.__name__:  # A user's may need the real vocabulary.
             feeding.chosen_tokens(feed, tf.fill([1, 2], 0.5), tf.zeros([1]))
-        loss = _own_loss(self.model) if loss is None else loss
+        loss = _compiled_loss(self.model) if loss is None else loss
         super().compile(optimizer, loss, jit_compile=jit_compile, **kwargs)
         self.feed = feed
 
@@ -224,9 +224,13 @@ class TwoPass(FeedbackModel):
         return super().test_step(data)
 
     def identity(self) -> dict[str, Any]:
-        own = {"model": user_layers.description(self.model), "feed": self.feed, "loss": self.loss}
-        own["the model's structure"] = user_layers.structure(self.model)
-        return {**self._settings(), **own, "loss_weights": self.step.loss_weight}
+        return self._settings() | {
+            "model": user_layers.description(self.model),
+            "feed": self.feed,
+            "loss": self.loss,
+            "the model's structure": user_layers.structure(self.model),
+            "loss_weights": self.step.loss_weight,
+        }
 
     def _settings(self) -> dict[str, Any]:
         return {"key": self.key, "padding_id": self.padding_id, "seed": self.sampling_flags.seed}
@@ -263,7 +267,7 @@ def _check_model(model: Any, key: Any) -> None:
         raise InputError("This model draws its own flags, so train it without TwoPass.")
 
 
-def _own_loss(model: keras.Model) -> Any:
+def _compiled_loss(model: keras.Model) -> Any:
     for method in ("train_step", "compute_loss"):
         if getattr(type(model), method) is not getattr(keras.Model, method):
             raise InputError(

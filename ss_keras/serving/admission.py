@@ -1,7 +1,7 @@
 """Refuses requests that have queued for too long, so that their callers hear before they time out.
 
-A server queues REST calls without limit once its threads are taken. So the export has to let go of
-some while threads are left, and it also counts the requests that wait.
+A server queues REST calls without limit once its threads are taken. So the export also counts the
+requests that wait, and refuses some while threads are still free.
 """
 
 from collections.abc import Sequence

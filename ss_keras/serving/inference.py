@@ -1,4 +1,4 @@
-"""A model as it answers: in float32, on one device, and traced once."""
+"""Runs a model for inference: in float32, on one device, and traced once."""
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -14,7 +14,7 @@ _MIXED = ("mixed_float16", "mixed_bfloat16")
 
 
 class Inference:
-    """It is no Keras object, so nothing in it is saved with the model."""
+    """A model's inference graphs. It is no Keras object, so it is not saved with the model."""
 
     def __init__(self, model: keras.Model) -> None:
         self._model = model
@@ -57,7 +57,7 @@ class Inference:
         return self._copy
 
     def traced(self, key: Hashable, make: Callable[[Any], Any], on_copy: bool = True) -> Any:
-        """The graph of the `tf.function` that `make(model)` gives, on today's weights."""
+        """The graph of the `tf.function` that `make(model)` gives, on the current weights."""
         model = self.model() if on_copy else self._model
         key = key, user_layers.adapted_constants(model)
         if key not in self._functions:
@@ -71,7 +71,7 @@ def in_batches(
     rows_that_fit: Callable[[int], int],
     may_pad: bool = True,
 ) -> list[T]:
-    """The result of each row, in order. They are answered in batches of rows of like length.
+    """The result of each row, in order. They are answered in batches of rows of similar length.
 
     Args:
         answer: From the indices of some rows to the result of each.

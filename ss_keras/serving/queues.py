@@ -1,10 +1,10 @@
 """Queues the requests of an export's callers, once each has been checked alone.
 
-Requests are merged into batches only if the user asks. TensorFlow runs a batch as part of its
-newest request, so that caller's deadline cancels the whole batch.
+Dynamic batching is on only if the user asks. TensorFlow runs a batch as part of its newest request,
+so that caller's deadline cancels the whole batch.
 
-A server's own batching merges before the graph can look. One request of the wrong shape then fails
-its whole batch, and an empty one waits for ever.
+TF Serving's batching would come before the graph's checks. One request of the wrong shape then
+fails its whole batch, and an empty one waits for ever.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ from ss_keras.serving.row_parts import MAX_ROWS, Outputs, in_parts, row_bytes
 # How many run at once, over all the signatures: batches of several requests, batches of one
 # request, and the work that `one_by_one` is given.
 THREADS = {"merged": 2, "alone": 2, "whole": 8}
-# No request waits for company: those that arrive while the threads are busy make the next batch.
+# No request waits for others: those that arrive while the threads are busy make the next batch.
 _WAIT_MICROSECONDS = 0
 # The `AdmissionControl` refuses long before this.
 _QUEUED_BATCHES = 100_000
@@ -80,7 +80,7 @@ class Queues:
         if self.batch_requests:
             enqueue = _batched(name, signature, self._admission(), max_rows, max_bytes)
         else:
-            # It takes as large a burst as a merging queue, whose next batch does not count.
+            # It takes as large a burst as a batching queue, whose next batch does not count.
             admission = self._admission(MAX_WAITING + MAX_ROWS)
             enqueue = _unbatched("alone", name, signature.python_function, specs, admission)
         numbers = (x for x in examples.values() if x.dtype != tf.string)
@@ -99,7 +99,7 @@ class Queues:
         return tf.function(answer, specs, autograph=False)
 
     def one_by_one(self, name: str, function: Callable, specs: list[tf.TensorSpec]) -> Callable:
-        """Like `function`, for work that cannot be merged. It queues for threads of its own."""
+        """Like `function`, for work that cannot be batched. It queues for separate threads."""
         return _unbatched("whole", name, function, specs, self._admission())
 
 

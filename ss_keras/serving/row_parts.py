@@ -17,7 +17,7 @@ def in_parts(
     examples: dict[str, Any],
     rows_that_fit: Callable[[tf.Tensor], tf.Tensor | int] = lambda _: MAX_ROWS,
 ) -> Outputs:
-    """What `function(*columns)` would give. It is called on rows of like length, never on none.
+    """What `function(*columns)` would give. Each call gets rows of similar length, at least one.
 
     Args:
         function: Gives a row of each output for each row of the columns.

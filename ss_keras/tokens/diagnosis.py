@@ -1,4 +1,4 @@
-"""Measures how much a trained model suffers from being fed its own tokens."""
+"""Measures how much a trained model suffers from being fed its predicted tokens."""
 
 import collections
 import dataclasses

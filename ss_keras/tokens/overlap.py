@@ -1,4 +1,4 @@
-"""Tells of held-out rows that a model is also trained on."""
+"""Warns of held-out rows that a model is also trained on."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -18,9 +18,8 @@ def report_overlap(
         return
     same_pair = sum(x in shared[source] for source in shared for x in references[source])
     same_source = sum(len(references[source]) for source in shared) - same_pair
+    others = f", and {same_source:,} others have a training row's source" if same_source else ""
     log.warning(
         f"{same_pair:,} of the {sum(map(len, references.values())):,} {name} rows are also "
-        "training rows"
-        + f", and {same_source:,} others have a training row's source" * bool(same_source)
-        + ". Scores on them flatter the model."
+        f"training rows{others}. Scores on them flatter the model."
     )

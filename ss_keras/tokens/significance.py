@@ -38,10 +38,10 @@ def p_of_sums(first: Sequence[float], second: Sequence[float]) -> float:
 
 
 def _randomised(first: np.ndarray, second: np.ndarray, formula: Callable[[list], float]) -> float:
-    ours, theirs, changes = first.sum(0), second.sum(0), second - first
+    first_sum, second_sum, changes = first.sum(0), second.sum(0), second - first
 
     def gap(moved: Any) -> float:
-        return abs(formula((ours + moved).tolist()) - formula((theirs - moved).tolist()))
+        return abs(formula((first_sum + moved).tolist()) - formula((second_sum - moved).tolist()))
 
     found, coins = gap(0) - 1e-9, np.random.default_rng(0)
     as_large = sum(

@@ -1,4 +1,4 @@
-"""Shows an optimizer's moving averages, in place of the weights, to what scores or keeps them."""
+"""Swaps an optimizer's moving averages in for the weights while a model is scored or saved."""
 
 import contextlib
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ def averaged_weights(model: keras.Model) -> Iterator[None]:
 
 
 def showing_averages(model: keras.Model, callbacks: list, cleanup: contextlib.ExitStack) -> list:
-    """`callbacks`, with two more that have an epoch's validation and its end see the averages.
+    """`callbacks`, with two more that swap the averages in for validation and an epoch's end.
 
     So what `EarlyStopping` and `ModelCheckpoint` keep is what was scored. What saves a run for
     a resume comes after the second, and sees the weights themselves.

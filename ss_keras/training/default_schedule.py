@@ -42,7 +42,7 @@ TOKENS = Default(
 
 
 def choose(model: keras.Model, run: Run) -> Default:
-    """A model of ours may have its own. Otherwise it follows the kind of cell."""
+    """The schedule that the model asks for, or else the one for its kind of cell."""
     for layer in private_api.sublayers(model):
         if isinstance(layer, HasDefault) and (default := layer.default_schedule(run)):
             return default

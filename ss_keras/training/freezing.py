@@ -27,7 +27,7 @@ def _parts(owner: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
             continue
         is_list = isinstance(value, list)
         for index, part in enumerate(value if is_list else [value]):
-            path = prefix + name + f".{index}" * is_list
+            path = f"{prefix}{name}.{index}" if is_list else prefix + name
             if isinstance(part, keras.Variable | keras.layers.Layer):
                 yield path, part
             if isinstance(part, keras.layers.Layer):

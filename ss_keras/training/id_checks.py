@@ -31,18 +31,18 @@ class TargetCheck:
         self._takes = functools.cache(self._tries)
 
     def __call__(self, y: tf.Tensor, size: int) -> tf.Tensor:
-        strays = _outside(y, 0, size)
+        bad_ids = _outside(y, 0, size)
         if self._ignore_class is not None:
-            strays = strays[strays != self._ignore_class]
+            bad_ids = bad_ids[bad_ids != self._ignore_class]
 
         def refused(ids: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
             like = tuple(row.numpy().tolist()), y.dtype, size
             return tf.constant([i for i in ids.numpy() if not self._takes(i, *like)], tf.int64)
 
         def ask_loss() -> tf.Tensor:
-            return tf.py_function(refused, [tf.unique(strays)[0], tf.shape(y)[1:]], tf.int64)
+            return tf.py_function(refused, [tf.unique(bad_ids)[0], tf.shape(y)[1:]], tf.int64)
 
-        found = tf.cond(tf.size(strays) > 0, ask_loss, lambda: strays) if self._loss else strays
+        found = tf.cond(tf.size(bad_ids) > 0, ask_loss, lambda: bad_ids) if self._loss else bad_ids
         return _refuse(tf.ensure_shape(found, [None]), size, "among its targets")
 
     def _tries(self, target: int, row: tuple, dtype: tf.DType, size: int) -> bool:
@@ -100,12 +100,12 @@ def _outside(ids: tf.Tensor, least: int, size: int) -> tf.Tensor:
     return tf.gather(ids, tf.where((ids < least) | (ids >= size))[:, 0])
 
 
-def _refuse(strays: tf.Tensor, size: int, where: str) -> tf.Tensor:
+def _refuse(bad_ids: tf.Tensor, size: int, where: str) -> tf.Tensor:
     rest = (
         f"{where}, where ids go from 0 to {size - 1:,}. Nothing was learned from it. Make the ids "
         "with the vocabulary of the model. To leave a target out, give the loss an `ignore_class`."
     )
-    first, is_clean = tf.reduce_sum(strays[:1]), tf.size(strays) == 0
+    first, is_clean = tf.reduce_sum(bad_ids[:1]), tf.size(bad_ids) == 0
     check = tf.raw_ops.Assert(condition=is_clean, data=["The batch has the id", first, rest])
     with tf.control_dependencies([check]):
         return tf.identity(is_clean)

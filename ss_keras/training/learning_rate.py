@@ -10,7 +10,7 @@ from ss_keras.ops import private_api
 from ss_keras.training.optimizer import DECAY_SHARE, RunAdam, updaters
 from ss_keras.training.run_callbacks import RunCallback, Stage
 
-# On the clock, compiling can use up the warm-up's share of the run, so it also counts steps.
+# In a run of so many minutes, compiling can use up the warm-up, so that also counts steps.
 _CLOCK_WARM_UP_STEPS = 50
 _SCHEDULERS = (keras.callbacks.LearningRateScheduler, keras.callbacks.ReduceLROnPlateau)
 
@@ -22,8 +22,8 @@ class RateCurve(RunCallback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._optimizers = [x for x in updaters(self.model.optimizer) if isinstance(x, RunAdam)]
-        # The rate is left to the user's own callback or `LearningRateSchedule`.
-        self._is_left = any(isinstance(x, _SCHEDULERS) for x in self.run.callbacks) or not all(
+        # A user's callback or `LearningRateSchedule` sets the rate instead.
+        self._is_custom = any(isinstance(x, _SCHEDULERS) for x in self.run.callbacks) or not all(
             isinstance(x.learning_rate, keras.Variable) for x in self._optimizers
         )
         self._peaks, self._was_set = self._rates(), False
@@ -39,7 +39,7 @@ class RateCurve(RunCallback):
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         run = self.run
-        if self._is_left or not run.has_known_end or not self._optimizers:
+        if self._is_custom or not run.has_known_end or not self._optimizers:
             return
         # It stays a tensor, since reading it would wait for the device.
         for optimizer, peak in zip(self._optimizers, self._peaks, strict=True):
@@ -69,10 +69,10 @@ class RateCurve(RunCallback):
 
     def _follows_run(self) -> bool:
         """Whether the curve applies. It ends for good once anything else has set the rate."""
-        if not self._is_left and (self._was_set or self._rates() != self._peaks):
-            self._is_left = True
+        if not self._is_custom and (self._was_set or self._rates() != self._peaks):
+            self._is_custom = True
             self._restore()
-        return not self._is_left and any(optimizer.follows_run for optimizer in self._optimizers)
+        return not self._is_custom and any(optimizer.follows_run for optimizer in self._optimizers)
 
     def _restore(self) -> None:
         """A run's rate ends near zero, where steps that follow no run would learn nothing."""
@@ -80,10 +80,10 @@ class RateCurve(RunCallback):
             optimizer.factor.assign(1.0)
 
     def get_state(self) -> dict[str, Any]:
-        return {"is_left": self._is_left or bool(self._was_set) or self._rates() != self._peaks}
+        return {"is_left": self._is_custom or bool(self._was_set) or self._rates() != self._peaks}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        self._is_left |= state["is_left"]
+        self._is_custom |= state["is_left"]
         self._peaks = self._rates()
-        if self._is_left:
+        if self._is_custom:
             self._restore()

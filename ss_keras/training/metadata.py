@@ -1,4 +1,4 @@
-"""What a dataset of ours tells `fit` and `predict` about itself."""
+"""What a dataset from `make_dataset` tells `fit` and `predict` about itself."""
 
 import dataclasses
 import weakref

@@ -9,8 +9,8 @@ import keras
 
 from ss_keras.training.run import ENDLESS, Run
 
-# The runs of other people's models, by the `params` that Keras gives all callbacks of one `fit`.
-_foreign_runs: weakref.WeakValueDictionary[int, Run] = weakref.WeakValueDictionary()
+# The runs of custom models, by the `params` that Keras gives all callbacks of one `fit`.
+_custom_runs: weakref.WeakValueDictionary[int, Run] = weakref.WeakValueDictionary()
 
 
 class Stage(enum.IntEnum):
@@ -31,13 +31,13 @@ class RunCallback(keras.callbacks.Callback):
     def set_params(self, params: dict[str, Any]) -> None:
         run = getattr(self.model, "run", None)
         if not isinstance(run, Run):
-            run = _foreign_runs.setdefault(id(params), Run(params.get("epochs", 1)))
+            run = _custom_runs.setdefault(id(params), Run(params.get("epochs", 1)))
         super().set_params(params)
         self.run = run
 
 
 class Clock(RunCallback):
-    """Advances the run. Several may: in another model, no `fit` of ours is there to add one."""
+    """Advances the run. Several callbacks do, since the `fit` of a custom model adds no clock."""
 
     stage = Stage.CLOCK
     _training: Run | None = None

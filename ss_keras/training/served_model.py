@@ -24,7 +24,7 @@ class ServedModel(FeedbackModel):
         format_version: That of its config.
         options: A dataclass of its settings, which are saved with it.
         seed: Fixes its first weights, the order of its data, dropout and the flags.
-        inference: Its graphs, as they answer.
+        inference: Its traced graphs, for inference.
     """
 
     format_version: ClassVar[int]
