@@ -1,7 +1,6 @@
 """Measures how much a trained model suffers from being fed its predicted tokens."""
 
 import collections
-import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,6 +12,7 @@ from ss_keras.tokens.interfaces import GeneratesText, TokenModel
 from ss_keras.tokens.scoring import score
 from ss_keras.tokens.special_tokens import NUM_RESERVED, PADDING_ID
 
+_WAYS = ("teacher_forced", "free_running")
 _RECOVERY_STEPS = 5
 _REPEATED_ORDER = 3
 # A position that fewer of the sentences reach tells little.
@@ -24,33 +24,34 @@ def diagnose_tokens(model: GeneratesText, corpus: Any, max_pairs: int) -> dict[s
     model.check_pairs(corpus := held_out(corpus))
     corpus = corpus.from_lists(*zip(*corpus.sample(max_pairs), strict=True))
     predict = _predictor(model.inference.model())
-    by_position = _Tally(("teacher_forced", "free_running"))
-    recovery = _Tally(("undisturbed", "after_wrong_token"))
+    # For each token: its place, and whether each of the two ways of feeding got it right.
+    tokens, later_tokens = [], []
     batches = model.make_dataset(corpus, shuffle=False)
     for x, targets, _ in batches.as_numpy_iterator():
         source, fed, is_token = x, x.pop("decoder_input"), targets != PADDING_ID
         positions = np.broadcast_to(np.arange(targets.shape[1]), targets.shape)
         forced, wrong = predict(source, fed, np.zeros_like(fed), targets)
         free, _ = predict(source, fed, np.int32(positions > 0), targets)
-        by_position.add(positions + 1, is_token, forced == targets, free == targets)
+        tokens.append(np.stack([positions + 1, forced == targets, free == targets], -1)[is_token])
         # A third of the way in, the likeliest wrong token takes the true one's place.
         place = np.maximum(1, is_token.sum(1, keepdims=True) // 3)
         spoiled = np.where(positions == place, np.roll(wrong, 1, axis=1), fed)
         after, _ = predict(source, spoiled, np.zeros_like(fed), targets)
         later = positions - place + 1
         counted = is_token & (later >= 1) & (later <= _RECOVERY_STEPS)
-        recovery.add(later, counted, forced == targets, after == targets)
+        later_tokens.append(np.stack([later, forced == targets, after == targets], -1)[counted])
 
     references = corpus.references()
     translations = model.generate_texts(references, 1)
     scores = score(translations, list(references.values()))
     sides = {"translations": translations, "references": [row[0] for row in references.values()]}
-    pairs = by_position.counts[1][0]
+    by_position, recovery = np.concatenate(tokens), np.concatenate(later_tokens)
+    pairs = int((by_position[:, 0] == 1).sum())
     return {
-        "pairs": int(pairs),
-        **by_position.percentages(np.sum(list(by_position.counts.values()), 0)),
-        "by_position": by_position.rows("position", _LEAST_SHARE * pairs),
-        "recovery": recovery.rows("tokens_later", _LEAST_SHARE * pairs),
+        "pairs": pairs,
+        **_accuracies(by_position, _WAYS),
+        "by_position": _table(by_position, "position", _WAYS, pairs),
+        "recovery": _table(recovery, "tokens_later", ("undisturbed", "after_wrong_token"), pairs),
         "repetition": {
             side: _repetition(model.target_tokenizer.tokenize(lines).to_list())
             for side, lines in sides.items()
@@ -61,7 +62,6 @@ def diagnose_tokens(model: GeneratesText, corpus: Any, max_pairs: int) -> dict[s
 
 def _predictor(model: TokenModel) -> Callable[..., list[np.ndarray]]:
     """At each position, the most probable token, and the most probable word that is wrong."""
-
     inputs = [model.source_spec(), *[tf.TensorSpec([None, None], tf.int32)] * 3]
 
     @tf.function(input_signature=inputs, autograph=False)
@@ -75,28 +75,18 @@ def _predictor(model: TokenModel) -> Callable[..., list[np.ndarray]]:
     return lambda *arrays: [tokens.numpy() for tokens in predict(*arrays)]
 
 
-@dataclasses.dataclass
-class _Tally:
-    """For each place: how many tokens stand there, and how many of them each column got right."""
+def _accuracies(tokens: np.ndarray, columns: tuple[str, str]) -> dict[str, float]:
+    return dict(zip(columns, (100 * tokens[:, 1:].sum(0) / len(tokens)).tolist(), strict=True))
 
-    columns: tuple[str, ...]
-    counts: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
 
-    def add(self, places: np.ndarray, counted: np.ndarray, *is_right: np.ndarray) -> None:
-        for place in np.unique(places[counted]).tolist():
-            here = counted & (places == place)
-            found = np.array([here.sum(), *(right[here].sum() for right in is_right)])
-            self.counts[place] = self.counts.get(place, 0) + found
-
-    def percentages(self, counts: np.ndarray) -> dict[str, float]:
-        return dict(zip(self.columns, (100 * counts[1:] / counts[0]).tolist(), strict=True))
-
-    def rows(self, name: str, least: float) -> list[dict[str, Any]]:
-        return [
-            {name: place, "tokens": int(counts[0]), **self.percentages(counts)}
-            for place, counts in sorted(self.counts.items())
-            if counts[0] >= least
-        ]
+def _table(tokens: np.ndarray, name: str, columns: tuple[str, str], pairs: int) -> list[dict]:
+    """For each place that enough pairs reach: how many tokens stand there, and their accuracies."""
+    groups = (tokens[tokens[:, 0] == place] for place in np.unique(tokens[:, 0]))
+    return [
+        {name: int(group[0, 0]), "tokens": len(group), **_accuracies(group, columns)}
+        for group in groups
+        if len(group) >= _LEAST_SHARE * pairs
+    ]
 
 
 def _repetition(sentences: Iterable[list[int]]) -> float:

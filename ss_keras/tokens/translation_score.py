@@ -77,8 +77,7 @@ class TranslationScore(RunCallback):
         if not isinstance(self.model, GeneratesText):
             raise InputError("TranslationScore needs a model that translates, such as a Seq2Seq.")
         self.model.check_pairs(self._corpus)
-        self._has_labels = self.model.aligned
-        if self._is_monitor_given and self.monitor == LABEL_ERROR_RATE and not self._has_labels:
+        if self._is_monitor_given and self.monitor == LABEL_ERROR_RATE and not self.model.aligned:
             raise InputError(f"Only a model with `aligned=True` has a {LABEL_ERROR_RATE}.")
         # These four are the `best_model.History`.
         self.best: float | None = None
@@ -94,10 +93,8 @@ class TranslationScore(RunCallback):
         if not self._is_monitor_given:
             # A few validation rows say less of the targets, and a resumed run keeps its choice.
             inferred = _infer_monitor(made.data) if made else self.monitor
-            inferred = LABEL_ERROR_RATE if self._has_labels else inferred
+            inferred = LABEL_ERROR_RATE if self.model.aligned else inferred
             self.monitor = self.run.stored_identity.get("monitor", inferred)
-        references = list(self.references.values())
-        self._rules = best_model.BestModelRules(self.model, self._corpus, references, self.monitor)
         if self.best_path and distribute.is_chief(self.model.distribute_strategy):
             self.best_path.parent.mkdir(parents=True, exist_ok=True)
 
@@ -147,9 +144,9 @@ class TranslationScore(RunCallback):
     def _measure(self) -> list[str]:
         """Translates, and puts the scores in `_latest`."""
         translations = self.model.generate_texts(self.references, self.beam_size)
-        scores = score(translations, self._rules.references)
+        scores = score(translations, list(self.references.values()))
         names = {name: getattr(scores, name) for name in (*MONITORS, "length_ratio")}
-        if self._has_labels:
+        if self.model.aligned:
             wrong, labels = self._rules.label_errors(translations).sum(0)
             names[LABEL_ERROR_RATE] = float(100 * wrong / labels)
         # Different machines can round differently, and all workers have to stop together.
@@ -182,6 +179,11 @@ class TranslationScore(RunCallback):
     @property
     def total_step(self) -> int:
         return self.run.step
+
+    @property
+    def _rules(self) -> best_model.BestModelRules:
+        references = list(self.references.values())
+        return best_model.BestModelRules(self.model, self._corpus, references, self.monitor)
 
     def report(self, logs: dict[str, float], translations: list[str]) -> None:
         """Called with each score, for a subclass that keeps a record."""
