@@ -17,6 +17,7 @@ _ONE_HOT = ("categoricalcrossentropy", "categoricalfocal", "categoricalhinge", "
 class Trainer(Trainable, Protocol):
     """What the objective asks of a `TwoPass`."""
 
+    key: str
     with_flags: Callable[..., dict]
     mixed_inputs: Callable[..., dict]
     outputs_for: Callable[..., tf.Tensor]
@@ -33,14 +34,13 @@ class PlainObjective:
     score_name: str | None = None
 
     def __init__(self, trainer: Trainer, loss: Any) -> None:
-        losses = keras.tree.flatten(loss)
-        found = keras.losses.get(losses[0]) if len(losses) == 1 and _is_loss(losses[0]) else None
-        if found is None:
+        first, *others = keras.tree.flatten(loss) or [None]
+        if others or not (isinstance(first, str) or callable(first)):
             raise InputError(
                 "`loss` must be one Keras loss or a function of the targets and the outputs, such "
                 f"as SparseCategoricalCrossentropy(from_logits=True). Received: {loss!r}"
             )
-        self._trainer = trainer
+        self._trainer, found = trainer, keras.losses.get(first)
         self._first_passes: dict[tuple[bool, bool], Callable] = {}
         self._loss = found if isinstance(found, keras.losses.Loss) else _FunctionLoss(found)
         function = getattr(self._loss, "fn", type(self._loss))
@@ -57,7 +57,7 @@ class PlainObjective:
                 "A batch is (a dict of inputs, one tensor of targets), with optional weights."
             )
         y = tf.convert_to_tensor(y)
-        self._trainer.with_flags(x, training=False)  # It refuses inputs of the wrong kind.
+        check_inputs(x, self._trainer.key)
         if tf.inside_function():  # An eager step is not compiled, so TensorFlow checks it.
             x = id_checks.after(self._id_checks(x, y), x)
         weights = None if weights is None else tf.cast(weights, tf.float32)
@@ -115,6 +115,18 @@ class PlainObjective:
         return outputs if self._takes_one_hot else tf.zeros([1, 2], tf.int32), outputs
 
 
+def check_inputs(x: Any, key: str) -> None:
+    if not isinstance(x, dict) or key not in x:
+        raise InputError(
+            f"The inputs must be a dict that has the decoder's ids under `key`, {key!r}. "
+            f"Received: {list(x) if isinstance(x, dict) else type(x).__name__}"
+        )
+    if isinstance(x[key], tf.RaggedTensor) or len(x[key].shape) != 2:
+        raise InputError(
+            f"{key!r} must be padded token ids, [batch, time]. Received: {x[key].shape}"
+        )
+
+
 class _FunctionLoss(keras.losses.Loss):
     """A function, with the reduction that `compile` gives one."""
 
@@ -126,13 +138,7 @@ class _FunctionLoss(keras.losses.Loss):
         return self.fn(y_true, y_pred)
 
 
-def _is_loss(loss: Any) -> bool:
-    return isinstance(loss, str) or callable(loss)
-
-
 def _by_position(weights: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     """`[batch, time]`, from weights of the rows or of the positions."""
-    weights = weights[:, :, 0] if weights.shape.rank == 3 else weights
-    return tf.broadcast_to(
-        weights[:, None] if weights.shape.rank == 1 else weights, tf.shape(y)[:2]
-    )
+    rows = weights[:, None] if weights.shape.rank == 1 else weights
+    return tf.broadcast_to(rows[:, :, 0] if rows.shape.rank == 3 else rows, tf.shape(y)[:2])

@@ -11,7 +11,7 @@ from ss_keras.errors import InputError, check_number, check_version
 from ss_keras.flags import SamplingFlags
 from ss_keras.ops import private_api, randomness, user_layers
 from ss_keras.retrofit import arrays
-from ss_keras.retrofit.objective import PlainObjective
+from ss_keras.retrofit.objective import PlainObjective, check_inputs
 from ss_keras.training import freezing
 from ss_keras.training.model import FeedbackModel
 
@@ -112,27 +112,14 @@ class TwoPass(FeedbackModel):
 
         Where `is_trained`, `[batch, time]`, is false, as in a prompt, the next input stays true.
         """
-        self._check_inputs(x)
         tokens = tf.cast(x[self.key], tf.int32)
         if is_trained is not None:
             tokens = tf.where(tf.roll(is_trained, 1, 1), tokens, self.sampling_flags.padding_id)
         flags = self.sampling_flags(tf.identity(tokens), x.get("flags"), training=training)
         return {**x, "flags": flags}
 
-    def _check_inputs(self, x: Any) -> None:
-        if not isinstance(x, dict) or self.key not in x:
-            raise InputError(
-                f"The inputs must be a dict that has the decoder's ids under `key`, {self.key!r}. "
-                f"Received: {list(x) if isinstance(x, dict) else type(x).__name__}"
-            )
-        tokens = x[self.key]
-        if isinstance(tokens, tf.RaggedTensor) or len(tokens.shape) != 2:
-            raise InputError(
-                f"{self.key!r} must be padded token ids, [batch, time]. Received: {tokens.shape}"
-            )
-
     def call(self, inputs: dict[str, Any], training: bool = False) -> tf.Tensor:
-        self._check_inputs(inputs)
+        check_inputs(inputs, self.key)
         if training or "flags" in inputs:
             key = self.sampling_flags.step_key() if training else None
             inputs = self.mixed_inputs(self.with_flags(inputs, training), key)
@@ -144,7 +131,7 @@ class TwoPass(FeedbackModel):
     def _build_for(self, x: Any) -> None:
         """Builds a subclassed model that has seen no data, from inputs or their specs."""
         if not self.model.built:
-            self._check_inputs(x)
+            check_inputs(x, self.key)
             symbols = keras.tree.map_structure(
                 lambda part: keras.KerasTensor((None, *part.shape[1:]), part.dtype),
                 {name: part for name, part in x.items() if name != "flags"},
