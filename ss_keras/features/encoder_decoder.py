@@ -13,8 +13,8 @@ import tensorflow as tf
 
 from ss_keras import schedules
 from ss_keras.errors import InputError, check_number
-from ss_keras.features import custom_encoder, decoder_options, feature_targets, generating
-from ss_keras.features.feature_batches import FeatureBatches
+from ss_keras.features import custom_encoder, decoder_options, generating
+from ss_keras.features.feature_batches import FeatureBatches, label_targets, sentence_targets
 from ss_keras.features.feature_spec import FeatureSpec
 from ss_keras.features.padding_probe import PaddingProbe
 from ss_keras.features.signatures import MAX_ALIGNED_ROWS, FeatureSignatures, count_positions
@@ -238,8 +238,8 @@ class EncoderDecoder(SequenceModel):
         if 0 in counts:
             raise generating.no_positions(probed[counts.index(0)])
         if self.aligned:
-            return feature_targets.labels(pairs.texts, self.tokenizer, counts)
-        return feature_targets.sentences(pairs.texts, self.tokenizer)
+            return label_targets(pairs.texts, self.tokenizer, counts)
+        return sentence_targets(pairs.texts, self.tokenizer)
 
     def pairs_in_order(self, pairs: Examples) -> tf.data.Dataset:
         targets = self.check_pairs(pairs)

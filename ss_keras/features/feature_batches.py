@@ -1,12 +1,16 @@
-"""Batches of features and their token ids, in a few fixed shapes."""
+"""The token ids of texts, and their batches with the features, in a few fixed shapes."""
 
+import contextlib
 import dataclasses
 import math
 
 import numpy as np
 
+from ss_keras.errors import InputError
 from ss_keras.features.feature_spec import FeatureSpec
+from ss_keras.tokens.special_tokens import END_ID
 from ss_keras.tokens.targets import batch_specs, training_batch
+from ss_keras.tokens.tokenizer import Tokenizer
 from ss_keras.training.batches import BATCHES_PER_BUCKET, Key, Source, least_padding, pick
 
 # A custom encoder takes longer to compile than the built-in one.
@@ -79,3 +83,42 @@ class FeatureBatches:
             padded[: self._lengths[1, index]] = self.targets[index]
         source = self.spec.stack([self.rows[index] for index in filled], length)
         return training_batch({"source": source, "source_length": self._lengths[0, filled]}, target)
+
+
+def sentence_targets(texts: list[str], tokenizer: Tokenizer) -> list[np.ndarray]:
+    """Each text's ids, with the end token."""
+    return [np.append(ids, END_ID) for ids in _ids(texts, tokenizer)]
+
+
+def label_targets(texts: list[str], tokenizer: Tokenizer, positions: list[int]) -> list[np.ndarray]:
+    """Each text's ids. It needs as many as the encoder gives its row `positions`."""
+    if tokenizer.is_spaced:
+        texts = [" ".join(text.split()) for text in texts]
+    targets = _ids(texts, tokenizer)
+    for index, (ids, count) in enumerate(zip(targets, positions, strict=True)):
+        if (is_byte := np.isin(ids, tokenizer.byte_ids)).any():
+            unknown, *_ = tokenizer.detokenize(ids[is_byte]).numpy().decode().split() or [" "]
+            raise InputError(
+                f"The row at index {index} has a label that the tokenizer lacks, "
+                f"{unknown[:40]!r}. {_remedy(unknown)}"
+            )
+        if len(ids) != count:
+            raise InputError(
+                f"The row at index {index} has {len(ids):,} labels, and the encoder gives it "
+                f"{count:,} positions. With `aligned=True`, each position needs one label. For "
+                'labels between spaces, use `Tokenizer.learn(texts, kind="symbols")`.'
+            )
+    return targets
+
+
+def _remedy(label: str) -> str:
+    with contextlib.suppress(InputError):
+        learned = Tokenizer.learn([f"a {label}"], kind="symbols")
+        if not np.isin(learned.tokenize(label.strip()), learned.byte_ids).any():
+            return "Learn it from texts that hold every label, with a `vocabulary_size` for all."
+    return "SentencePiece reserves part of that spelling, so no tokenizer can learn it. Rename it."
+
+
+def _ids(texts: list[str], tokenizer: Tokenizer) -> list[np.ndarray]:
+    ids = tokenizer.tokenize(texts)
+    return np.split(ids.flat_values.numpy(), ids.row_splits.numpy()[1:-1])

@@ -51,10 +51,10 @@ class Masks:
 
     def _take_calls(self) -> None:
         for layer, rule in self._ruled:
-            call = functools.partial(type(layer).call, layer)
-            vars(layer)["call"] = functools.partial(self._call, rule, layer, call)
+            vars(layer)["call"] = functools.partial(self._call, rule, layer)
 
-    def _call(self, rule: Callable, layer: Any, call: Callable, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, rule: Callable, layer: Any, *args: Any, **kwargs: Any) -> Any:
+        call = functools.partial(type(layer).call, layer)
         if rule is _attended:
             return _attended(self, call, *args, **kwargs)
         outputs = self._masked_call(rule, layer, call, args, kwargs)
@@ -62,9 +62,7 @@ class Masks:
             self._take_calls()  # While it waited for the other replicas, they took them.
         return outputs
 
-    def _masked_call(
-        self, rule: Callable, layer: Any, call: Callable, args: tuple, kwargs: dict
-    ) -> Any:
+    def _masked_call(self, rule: Any, layer: Any, call: Callable, args: tuple, kwargs: dict) -> Any:
         if rule is _normalized and layer.synchronized and layer.trainable:
             rule = _synchronized if kwargs.get("training") else rule
         x, *rest = args or [kwargs.pop("sequences" if "sequences" in kwargs else "inputs")]
