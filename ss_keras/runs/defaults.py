@@ -16,7 +16,7 @@ _ONE_IN, _MOST_HELD_OUT = 20, 1000  # of the sources are held out
 
 @dataclasses.dataclass(frozen=True)
 class Defaults:
-    """Each field is plain JSON, and is part of `run.json`."""
+    """Plain JSON, and part of `run.json`. A field that a stored run lacks has its default."""
 
     preset: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # its options of `train`
     model: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of `from_corpus`

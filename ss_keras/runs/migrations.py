@@ -27,12 +27,6 @@ def run_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
         "model": _DEFAULT_MODEL_1 if is_default else {},
         "sampling": {"schedule": "linear", "floor": 0.85, "decay_start": 0.6},
         "epochs": 12,
-        "validate_every": None,
         "monitor": "bleu",
-        "batch_size": None,
-        "optimizer": {},
-        "scores_start": False,
-        "least_held_out": 0,
-        "keeps_latest": False,
     }
     return {**manifest, "settings": renamed(settings), "defaults": defaults}

@@ -168,7 +168,8 @@ def test_a_run_says_what_it_chose_and_keeps_it_when_the_defaults_change(
     assert command(*train, "--epochs", 1) == 0
     err = capsys.readouterr().err
     chosen = ("characters", "--embedding-dim 64", "--schedule constant --floor 0.25")
-    for words in ("The first pair: 'lemma' -> 'form'", *chosen):
+    shown = "The first pair: {!r} -> {!r}".format(*rows[0].strip().split("\t"))
+    for words in (shown, *chosen):
         assert words in err
     before = json.loads((run / "run.json").read_text())
 
