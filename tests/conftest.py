@@ -5,11 +5,20 @@ import os
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # A toy model takes far longer to compile than to run.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 "
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",
+)
+# Its operations are too small to share out, and idle threads would spin on another worker's core.
+os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
+import fcntl
 import shutil
 
 import pytest
+import tensorflow as tf
 from toy import toy_corpus, toy_model
 
 from ss_keras.ops import scan
@@ -20,6 +29,14 @@ gc.freeze()
 gc.set_threshold(50_000)
 # TensorFlow's warnings depend on the tests that ran before, so they are kept out of `caplog`.
 logging.getLogger("tensorflow").addFilter(lambda record: record.levelno > logging.WARNING)
+# It wraps every operation of TensorFlow's, only to shorten a traceback.
+tf.debugging.disable_traceback_filtering()
+
+
+def pytest_runtest_setup(item):
+    """Grappler takes a quarter of a toy's time, so the first tier runs it only where asked."""
+    is_wanted = any(item.get_closest_marker(name) for name in ("grappler", "slow"))
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": not is_wanted})
 
 
 @pytest.fixture(scope="session")
@@ -37,10 +54,15 @@ def trained(corpus):
 
 
 @pytest.fixture(scope="session")
-def exported(trained, tmp_path_factory):
-    """The folder of `trained`'s export. It is shared, so copy it before you change it."""
-    path = tmp_path_factory.mktemp("export") / "1"
-    trained.export(path)
+def exported(request, tmp_path_factory, worker_id):
+    """The folder of `trained`'s export. All workers share it, so copy it before you change it."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own if worker_id == "master" else own.parent
+    path = shared / "export" / "1"
+    with open(shared / "export.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not path.exists():
+            request.getfixturevalue("trained").export(path)
     return path
 
 

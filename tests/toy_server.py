@@ -9,7 +9,8 @@ from tensorflow.core.protobuf.config_pb2 import CallableOptions
 
 def served(path):
     """Like a server, and unlike `Session.run`, it feeds whatever shape it is given."""
-    session = tf.compat.v1.Session(graph=tf.Graph())
+    # With a config of its own, it rewrites the graph even where conftest.py has turned that off.
+    session = tf.compat.v1.Session(graph=tf.Graph(), config=tf.compat.v1.ConfigProto())
     signatures = tf.compat.v1.saved_model.load(session, ["serve"], str(path)).signature_def
 
     @functools.cache

@@ -92,6 +92,7 @@ def test_a_request_that_waited_too_long_is_refused_without_being_run(pool):
     wait_until(lambda: export.send([b"next"]) == [b"next"])
 
 
+@pytest.mark.slow
 def test_an_idle_queue_logs_no_refusal():
     script = (
         "from test_admission import Stalled; export = Stalled('idle'); export.permit(1); "
@@ -158,10 +159,14 @@ def test_requests_that_are_not_merged_take_turns(pool):
     assert sorted(export.batches()) == [b"ab", b"c", b"d", *[b"running"] * export.threads]
 
 
-def test_the_options_are_checked_and_recorded(trained, exported, tmp_path):
-    assert read_manifest(str(exported))["batch_requests"] is False
+@pytest.mark.slow
+def test_the_options_are_recorded(trained, tmp_path):
     manifest = verify(ss_keras.publish(trained, tmp_path, max_wait=FOR_EVER, batch_requests=True))
     assert (manifest["max_wait"], manifest["batch_requests"]) == (FOR_EVER, True)
+
+
+def test_the_options_are_checked(trained, exported, tmp_path):
+    assert read_manifest(str(exported))["batch_requests"] is False
     with pytest.raises(ss_keras.InputError, match="`batch_requests` must be True or False"):
         ss_keras.publish(trained, tmp_path / "other", batch_requests="no")
     with pytest.raises(ss_keras.InputError, match="`max_wait` must be a number, at least"):

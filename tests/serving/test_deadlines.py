@@ -11,6 +11,7 @@ from test_admission import wait_until
 from ss_keras.ops.strings import text_ops
 from ss_keras.serving.queues import Queues
 
+pytestmark = pytest.mark.grappler  # as in a server
 RUNNING_AT_ONCE = 2
 
 

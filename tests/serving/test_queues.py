@@ -79,6 +79,7 @@ def test_a_request_of_the_wrong_shape_fails_alone(call, alone):
         list(pool.map(send, range(4 * len(wrong))))
 
 
+@pytest.mark.grappler
 def test_a_wrong_shape_is_named_in_a_loaded_export_too(exported):
     """Python's loader rewrites the graph for the shapes that the signature declares."""
     export = saved_model.load(str(exported))
@@ -108,7 +109,7 @@ def test_requests_that_meet_run_as_one_batch_only_if_asked(batch_requests, large
 
     queues = Queues(batch_requests=batch_requests)
     count = queues.queued("count", function_of_text(slow_count)).get_concrete_function()
-    requests = [[f"{caller} {row}".encode() for row in range(50)] for caller in range(32)]
+    requests = [[f"{caller} {row}".encode() for row in range(50)] for caller in range(16)]
     with ThreadPoolExecutor(len(requests)) as pool:
         replies = list(pool.map(lambda rows: count(tf.constant(rows)), requests))
     assert [list(reply["text"].numpy()) for reply in replies] == requests

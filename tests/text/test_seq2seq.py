@@ -60,6 +60,7 @@ def test_summary_counts_the_weights(trained):
     )
 
 
+@pytest.mark.grappler
 def test_stock_callbacks_optimizers_and_losses_work(corpus, tmp_path, caplog):
     model, valid = toy_model(corpus), toy_corpus(10, seed=1)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
@@ -106,7 +107,7 @@ def train_briefly(corpus, dtype="float32", **options):
 
 @pytest.fixture(scope="module")
 def plain(corpus):
-    return train_briefly(corpus)
+    return train_briefly(corpus, run_eagerly=True)
 
 
 def test_accumulating_a_batch_in_parts_changes_nothing(corpus, plain):

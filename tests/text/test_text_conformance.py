@@ -29,12 +29,11 @@ class TestSteps(StepTests):
     pass
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        pytest.param(Text("default"), id="default"),
-        *(pytest.param(Text(x), id=x, marks=pytest.mark.slow) for x in ("deep-lstm-dot", "paddle")),
-    ],
-)
+# In the first tier, the checkpoint's tests resume this model, and those of serving export it.
+WHOLE = ("default", "deep-lstm-dot", "paddle")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [Text(name) for name in WHOLE], ids=WHOLE)
 class TestWholeModel(WholeModelTests):
     pass

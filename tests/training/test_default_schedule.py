@@ -79,7 +79,7 @@ def fit(model, corpus, *callbacks, **options):
 
 def compiled(corpus):
     model = toy_model(corpus)
-    model.compile(jit_compile=False)
+    model.compile(run_eagerly=True)
     return model
 
 

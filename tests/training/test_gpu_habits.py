@@ -61,7 +61,7 @@ def test_that_read_keeps_logs_of_any_kind_and_notices_restored_weights():
 
 def test_on_a_gpu_the_hashes_are_compiled_and_draw_the_same_flags(monkeypatch):
     model, dataset = text_model()
-    model.compile()
+    model.compile("sgd")
     model.sampling_flags.teacher_forcing_probability.assign(0.5)
     variables, losses = [*model.variables, *model.optimizer.variables], []
     first, model.is_narrow = [x.numpy() for x in variables], False

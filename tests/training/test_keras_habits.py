@@ -37,7 +37,7 @@ def test_penalties_and_loss_weights_count_once_in_the_loss_and_the_gradient(corp
         model = toy_model(corpus)
         kernel = model.encoder.bridge_kernel
         kernel.regularizer, first = keras.regularizers.L2(factor), kernel.numpy()
-        model.compile(keras.optimizers.SGD(1.0), jit_compile=False, **options)
+        model.compile(keras.optimizers.SGD(1.0), run_eagerly=True, **options)
         logs = model.fit(
             model.make_dataset(toy_corpus(9), batch_size=9), epochs=1, verbose=0
         ).history
@@ -51,7 +51,7 @@ def test_penalties_and_loss_weights_count_once_in_the_loss_and_the_gradient(corp
 
 def test_what_is_kept_is_the_average_that_was_scored(corpus, tmp_path):
     model, valid = toy_model(corpus), toy_corpus(4, seed=1)
-    model.compile(keras.optimizers.SGD(0.5, use_ema=True, ema_momentum=0.8), jit_compile=False)
+    model.compile(keras.optimizers.SGD(0.5, use_ema=True, ema_momentum=0.8), run_eagerly=True)
     steps, held_out = [], model.make_dataset(valid)
     first_is_best = {"monitor": "val_loss", "mode": "max"}
     history = model.fit(
