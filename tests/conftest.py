@@ -45,25 +45,44 @@ def corpus():
 
 
 @pytest.fixture(scope="session")
-def trained(corpus):
+def made_once(tmp_path_factory, worker_id):
+    """A function that gives a shared path, which the first worker to ask has `make` write."""
+    own = tmp_path_factory.getbasetemp()
+    folder = own if worker_id == "master" else own.parent
+
+    def made_once(name, make):
+        with open(folder / f"{name}.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (folder / name).exists():
+                make(folder / name)
+        return folder / name
+
+    return made_once
+
+
+@pytest.fixture(scope="session")
+def trained(corpus, made_once):
     """A model that has learned the toy task. It is shared, so do not change it."""
-    model = toy_model(corpus, embedding_dim=32, units=32)
-    model.compile()
-    model.fit(model.make_dataset(corpus), epochs=20, verbose=0)
+
+    def new():
+        model = toy_model(corpus, embedding_dim=32, units=32)
+        model.compile()
+        return model
+
+    def train(path):
+        model = new()
+        model.fit(model.make_dataset(corpus), epochs=20, verbose=0)
+        model.save_weights(path)
+
+    model = new()
+    model.load_weights(made_once("trained.weights.h5", train))
     return model
 
 
 @pytest.fixture(scope="session")
-def exported(request, tmp_path_factory, worker_id):
-    """The folder of `trained`'s export. All workers share it, so copy it before you change it."""
-    own = tmp_path_factory.getbasetemp()
-    shared = own if worker_id == "master" else own.parent
-    path = shared / "export" / "1"
-    with open(shared / "export.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not path.exists():
-            request.getfixturevalue("trained").export(path)
-    return path
+def exported(trained, made_once):
+    """The folder of `trained`'s export. It is shared, so copy it before you change it."""
+    return made_once("exported", lambda folder: trained.export(folder / "1")) / "1"
 
 
 @pytest.fixture

@@ -49,7 +49,7 @@ def test_a_step_reads_the_device_once(tmp_path, monkeypatch):
 
 def test_that_read_keeps_logs_of_any_kind_and_notices_restored_weights():
     model, dataset = text_model()
-    model.compile(jit_compile=False)
+    model.compile("sgd", jit_compile=False)
     first, step = model.get_weights(), model.train_step
     model.train_step = lambda x: {**step(x), "rows": x[2][:, 0], "name": tf.constant("a")}
     restore = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: model.set_weights(first))

@@ -21,7 +21,7 @@ from ss_keras.callbacks import checkpoint_file
 @pytest.fixture(scope="module")
 def model():
     model = toy_model(toy_corpus(40))
-    model.compile(jit_compile=False)
+    model.compile("sgd", jit_compile=False)
     return model
 
 
