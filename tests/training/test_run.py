@@ -71,6 +71,7 @@ def test_run_length_alone_sets_the_length(
     model, dataset, limits, options, steps, lines, capsys, monkeypatch
 ):
     monkeypatch.setattr("ss_keras.training.run.monotonic", itertools.count(0, 10).__next__)
+    monkeypatch.setattr(type(model), "default_epochs", lambda *_: 1)
     data, record = dataset.repeat() if "steps_per_epoch" in options else dataset, Steps()
     history = model.fit(data, callbacks=[record, RunLength(**limits)], verbose=2, **options)
     assert record.seen == list(range(1, steps + 1))
@@ -104,7 +105,7 @@ def test_a_schedule_that_is_set_afterwards_is_kept(model, dataset):
 def test_a_flagged_dataset_keeps_no_callback_alive(model, dataset):
     holder = Steps()
     holder.data = ss_keras.append_flags(dataset, ss_keras.schedules.Constant(0.5))
-    model.fit(holder.data, callbacks=[holder], verbose=0)
+    model.fit(holder.data, epochs=1, callbacks=[holder], verbose=0)
     holder = weakref.ref(holder)
     gc.collect()
     assert holder() is None
