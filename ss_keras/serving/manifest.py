@@ -10,7 +10,7 @@ import pydantic
 import tensorflow as tf
 
 from ss_keras import options
-from ss_keras.errors import InputError, check_choice, check_version
+from ss_keras.errors import InputError, check_version
 from ss_keras.serving.export_format import FORMAT_VERSION, MANIFEST
 
 Arrays = dict[str, np.ndarray]
@@ -67,7 +67,8 @@ def parse(values: dict[str, Any]) -> Manifest:
     for file in Path(__file__).parents[1].glob("*/manifest.py"):
         importlib.import_module(f"ss_keras.{file.parent.name}.manifest")
     forms = {str(form.kind): form for form in Manifest.__subclasses__()}
-    check_choice("kind", kind := str(values.get("kind")), forms)
+    if (kind := str(values.get("kind"))) not in forms:
+        raise InputError(f"`kind` is {kind!r}, which no `Manifest` in ss_keras describes.")
     try:
         return forms[kind].model_validate(values)
     except pydantic.ValidationError as error:

@@ -41,8 +41,8 @@ def check(path: str) -> None:
         for name, inputs in requests:
             with _blaming(f"the warm-up request for {name} fails"):
                 alone = call(name, inputs)
-            with _blaming(f"the signature {name} fails"):
                 _check_reply(alone, len(next(iter(inputs.values()))))
+            with _blaming(f"given no rows or unreadable ones, the signature {name} fails"):
                 together = call(name, {key: _with_odd_rows(x) for key, x in inputs.items()})
                 _check_reply(together, 1 + len(_ODD_TEXTS), manifest.gives_nan)
                 manifest.check_replies(name, alone, together)
