@@ -28,8 +28,16 @@ from ss_keras.text import presets
 from ss_keras.text.loading import load_model
 from ss_keras.training.learning_rate import RateCurve
 
+NAMES = sorted(path.parent.name for path in STORED.glob("*/expected.json"))
 
-@pytest.fixture(params=sorted(path.parent.name for path in STORED.glob("*/expected.json")))
+
+def slow_except(name):
+    """A test that traces whole graphs takes one release's files in the first tier."""
+    names = [x if x == name else pytest.param(x, marks=pytest.mark.slow) for x in NAMES]
+    return pytest.mark.parametrize("stored", names, indirect=True)
+
+
+@pytest.fixture(params=NAMES)
 def stored(request, tmp_path):
     return shutil.copytree(STORED / request.param, tmp_path / "stored")
 
@@ -68,6 +76,7 @@ def test_a_model_keeps_its_text_and_its_training_state(stored, expected):
     assert opened.decoder.feed.temperature == 0.7
 
 
+@slow_except(NAMES[-1])
 def test_an_export_verifies_and_answers(stored, expected):
     assert command("verify", stored / "export") == 0
     serve = tf.saved_model.load(stored / "export/1").signatures["serving_default"]
@@ -83,6 +92,7 @@ def _other_presets(monkeypatch):
 
 
 @pytest.mark.usefixtures("_other_presets")
+@slow_except(NAMES[0])
 def test_a_run_resumes_where_it_was(stored, tmp_path):
     run, data = stored / "run", toy_files(tmp_path)
     train, rows = (*TRAIN, *data, "--output", run, "--epochs", EPOCHS), renamed(metrics(run))

@@ -256,7 +256,7 @@ def test_a_model_with_a_damaged_directory_or_another_extension_says_so(run, tmp_
             load_model(path)
 
 
-@pytest.mark.parametrize("step", [6, 8])
+@pytest.mark.parametrize("step", [6, pytest.param(8, marks=pytest.mark.slow)])
 def test_flags_from_the_dataset_go_on_after_a_resume(run, tmp_path, step):
     def fit(folder, *extra):
         schedule = ss_keras.schedules.Linear(0.0, length=300, unit="tokens")

@@ -164,6 +164,7 @@ def test_tensorflow_model_server_warms_up_a_stored_export(path):
         assert b"serving_default" in server.http("GET", "/metadata", None, 60)[1]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc")
 def test_the_benchmark_finds_no_difference_between_threads_unless_there_is_one(loaded):
     benchmark = runpy.run_path(str(ROOT / "benchmarks" / "serving.py"))

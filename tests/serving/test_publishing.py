@@ -301,7 +301,7 @@ def test_mistakes_are_refused_before_anything_is_written(quick, base, exported):
         (quick, "", {}, "must be a folder's name"),
         (quick, "nosuchscheme://models", {}, "no file system"),
         (quick, base / "new", {"beam_size": 0}, "beam_size"),
-        ("model.keras", base / "new", {}, "must be a Seq2Seq"),
+        ("model.keras", base / "new", {}, "such as a Seq2Seq. Received: str"),
     ):
         with pytest.raises(InputError, match=message):
             publish(model, path, **settings)

@@ -24,7 +24,13 @@ class Text(TokenCase):
         return signature(text=tf.constant(self.lines))["translation"].numpy().tolist()
 
 
-@pytest.mark.parametrize("case", [Text(name) for name in VARIANTS], ids=list(VARIANTS))
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(Text(name), id=name, marks=pytest.mark.slow if name == "deep-gru" else ())
+        for name in VARIANTS
+    ],
+)
 class TestSteps(StepTests):
     pass
 
