@@ -14,7 +14,7 @@ from ss_keras.ops.tensors import softmax
 from ss_keras.ops.weights import loop_invariant, project, rms_normalize
 from ss_keras.text.architecture import Architecture
 from ss_keras.text.parts import text_parts
-from ss_keras.tokens.decoder import RNNDecoder
+from ss_keras.tokens.decoder import CoverageDecoder, RNNDecoder
 from ss_keras.tokens.interfaces import Encoded
 from ss_keras.tokens.sequence_model import SequenceModel
 
@@ -23,7 +23,8 @@ def model_of_ids(sizes: tuple, a: Architecture, teacher_forced: bool, dtype=None
     """A `Seq2Seq` without vocabularies, or its baseline."""
     encoder, decoder = text_parts(a, *sizes, 0, dtype)
     if teacher_forced:
-        decoder.__class__ = TeacherForced  # the same layers and weights, in another loop
+        # The same layers and weights, in another loop.
+        decoder.__class__ = type("Baseline", (TeacherForced, type(decoder)), {})
     model = SequenceModel(encoder, decoder, label_smoothing=a.label_smoothing, dtype=dtype)
     model.is_narrow = a.is_narrow
     return model
@@ -38,13 +39,18 @@ class TeacherForced(RNNDecoder):
         noise = self.noise(tokens, randomness.fold(key, -1))
         cell, attend, before = self.cell, self.attention.attend, self.attend == "before"
         split = self.attention.output_size
+        memory, costs = memory if isinstance(self, CoverageDecoder) else (memory, None)
 
         def step(projected: tf.Tensor, states: list[tf.Tensor]) -> tuple[list, list]:
             context = attend(states[0], memory)[0] if before else states[1]
             projected += project(context, lambda: cell.kernel[:split])
-            states = cell.recur(projected, states[:1])
-            states += [] if before else [attend(states[0], memory)[0]]
-            return states, states
+            coverage, states = states[-1], cell.recur(projected, states[:1])
+            if costs is None:
+                states += [] if before else [attend(states[0], memory)[0]]
+                return states, states
+            bias = loop_invariant(costs) * coverage[:, None]
+            context, weights = attend(states[0], memory._replace(bias=bias))
+            return [*states, context], [*states, context, coverage + weights]
 
         words = self.embed(tokens) * noise["word_mask"]
         projected = project(words, cell.kernel[split:]) + loop_invariant(cell.bias, words.dtype)

@@ -64,7 +64,7 @@ def attention(model: Aligns, text: str) -> "Figure":
     if not target:
         raise InputError(f"`text` must be one sentence, and this is blank: {text!r}")
     if found["truncated"]:
-        warnings.warn("The source or its translation met the length limit.", stacklevel=2)
+        warnings.warn("The source or its translation was cut, or lacks a part.", stacklevel=2)
     figure = _figure(2.5 + 0.3 * len(source), 1.5 + 0.3 * len(target))
     axes = figure.subplots()
     image = axes.imshow(found["attention"], cmap="Blues", vmin=0, vmax=1)

@@ -91,6 +91,7 @@ def stored_versions(name):
 
 
 def store_text(folder):
+    other_tasks = set(folder.rglob("*.keras"))
     corpus = toy_corpus()
     model = toy_model(corpus, embedding_dim=16, units=16)
     model.compile(feed=feeding.Sample(0.7))
@@ -119,7 +120,7 @@ def store_text(folder):
     for number, events in enumerate(sorted(folder.rglob("events.out.tfevents.*"))):
         events.rename(events.with_name(f"events.out.tfevents.{number}"))  # It named the host.
 
-    files = sorted(folder.rglob("*.keras"))
+    files = sorted(set(folder.rglob("*.keras")) - other_tasks)
     expected = {
         "versions": VERSIONS,
         "translations": model.translate(LINES),

@@ -15,7 +15,7 @@ PROTOCOLS = ("on_", "get_", "from_config", "compile_from_config", "set_model", "
 OVERRIDES = ("compile", "export")
 # What the folders of the package call on each other. docs/code.md describes these interfaces.
 OF_MODELS = """adapt_to begin_run build_optimizer check_batches default_epochs describe_training
-    identity is_narrow make_objective make_optimizer pass_number"""
+    earlier_identity identity is_narrow make_objective make_optimizer pass_number"""
 OF_SERVED = f"""{OF_MODELS} as_dataset check_weights default_schedule diagnosis format_version
     from_parts make_signatures"""
 OF_TOKENS = f"""{OF_SERVED} aligned check_pairs check_source default_recipe encode feed
@@ -31,7 +31,7 @@ INTERNAL = {
         reset_counts step_key""",
     "ScheduledSampling": "identity plan set_state stage",
     "ScheduledSamplingCell": "advance embed named_state output_table read_out",
-    "Seq2Seq": f"{OF_TOKENS} batches first_corpus signature target_kind",
+    "Seq2Seq": f"text_rules {OF_TOKENS} batches first_corpus signature target_kind",
     "Tokenizer": "resource",
     "TranslationScore": """identity is_fine_tuning keeps_latest logs_epochs plan report set_state
         stage total_step""",

@@ -225,7 +225,8 @@ class Checkpoint(RunCallback):
             # This optimizer has been running, so a callback may have moved its rate.
             stored = state["identity"].items()
             self._identity |= {k: v for k, v in stored if k.startswith("learning_rate")}
-        check_unchanged(self.folder, state["identity"], self._identity)
+        identity = self.model.earlier_identity() | state["identity"]
+        check_unchanged(self.folder, identity, self._identity)
         run = self.run
         run.set_state(state["run"])  # Again, now that the length of an epoch is known.
         with keras_file.opening(self._path, checkpoint_file.default_remedy(self.folder)) as archive:

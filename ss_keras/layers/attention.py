@@ -24,6 +24,7 @@ class Memory(NamedTuple):
     keys: tf.Tensor  # [batch, positions, units]
     values: tf.Tensor  # [batch, positions, context_dim]
     mask: tf.Tensor  # [batch, positions], False on padding
+    bias: Any = ()  # [batch, rows of each, positions]: added to one step's scores
 
 
 def _product(x: tf.Tensor, y: tf.Tensor, adj_y: bool = False) -> tf.Tensor:
@@ -135,7 +136,9 @@ class Attention(keras.layers.Layer):
             scores = tf.reshape(scores, tf.shape(hidden)[:3])
         else:
             scores = _product(query, keys, adj_y=True) * self.units**-0.5
-        weights, _ = softmax(tf.where(memory.mask[:, None], tf.cast(scores, tf.float32), -1e9))
+        scores = tf.cast(scores, tf.float32)
+        scores = scores + memory.bias if tf.is_tensor(memory.bias) else scores
+        weights, _ = softmax(tf.where(memory.mask[:, None], scores, -1e9))
         context = _product(tf.cast(weights, values.dtype), values)
         return (
             tf.reshape(tf.cast(context, state.dtype), [rows, self.output_size]),

@@ -8,7 +8,7 @@ from ss_keras import feeding, schedules
 from ss_keras.runs import run_folder
 from ss_keras.runs.defaults import Defaults
 from ss_keras.runs.settings import ADJUSTABLE, PRECISIONS, SHAPE, VOCABULARY, Settings
-from ss_keras.text import architecture
+from ss_keras.text import architecture, migrations
 from ss_keras.text.seq2seq import Seq2Seq
 from ss_keras.tokens.corpus import Corpus
 from ss_keras.tokens.sentence_loss import SentenceLoss
@@ -54,6 +54,8 @@ def new_model(settings: Settings, defaults: Defaults, corpus: Corpus) -> Seq2Seq
         chosen = architecture.Architecture.create(**network)
         for name in ("embedding_dim", "units", *architecture.DROPOUTS):
             options[name] = getattr(chosen, name)
+        if not defaults.has_text_rules:
+            options = migrations.EARLIER_OPTIONS | options
         return Seq2Seq.from_corpus(corpus, placeholders=options.pop("placeholder", ()), **options)
     if "dropout" in options:
         options |= dict.fromkeys(architecture.DROPOUTS, options.pop("dropout"))

@@ -30,6 +30,8 @@ class Defaults:
     optimizer: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     # A run that was stored without this took the preset's optimizer if it was given a rate.
     optimizer_takes_rate: bool = False
+    # A run that was stored without this has the model of `migrations.EARLIER_OPTIONS`.
+    has_text_rules: bool = False
     scores_start: bool = False
     least_held_out: int = 0  # sources, if that is at most a quarter of them
     keeps_latest: bool = False  # unless an earlier model was better beyond noise
@@ -55,12 +57,15 @@ class Defaults:
         )
         kind, has_length = training_defaults.kind_of(vocabulary), bool(settings.given(*LENGTHS))
         held_out = len(corpus) // _ONE_IN if holds_out else 0
-        chosen = training_defaults.for_new_model(corpus, preset, kind, held_out, has_length)
+        chosen = training_defaults.for_new_model(
+            corpus, preset, kind, held_out, has_length, settings.text_rules is not False
+        )
         is_little = training_defaults.is_little_text(len(corpus) - held_out)
         scores_less_often = chosen.is_small_corpus and not has_length
         return cls(
             preset.run,
             monitor=monitor,
+            has_text_rules=True,
             whole_sampling=presets.LITTLE_TEXT_SCHEDULE if is_little else {},
             validate_every=_STEPS_BETWEEN_SCORES if scores_less_often else None,
             keeps_latest=holds_out and len(corpus) <= _ONE_IN * significance.FEW_ROWS,

@@ -239,7 +239,7 @@ class Settings(Pairs):
     dropout: float | None = _option(
         "Model",
         "One dropout rate for the whole model.",
-        shown=f"from 0.15 to 0.3, by layer, or 0.45 on up to {LITTLE_TEXT_PAIRS} words",
+        shown=f"from 0.15 to 0.3, by layer, or up to 0.45 on up to {LITTLE_TEXT_PAIRS} words",
     )
     label_smoothing: float | None = _option(
         "Model",
@@ -269,6 +269,12 @@ class Settings(Pairs):
     )
     placeholder: _Texts = _option(
         "Vocabulary", "Text that stays one token, such as {name}. Repeat it for several."
+    )
+    text_rules: bool | None = _option(
+        "Vocabulary",
+        "Learn to copy numbers, names and stems, to read any letter case, and to flag a "
+        "translation that lacks a part.",
+        shown="yes",
     )
 
     learning_rate: Positive | None = _option(

@@ -19,6 +19,8 @@ class Architecture:
     num_encoder_layers: Count = 1
     num_decoder_layers: Count = 1
     attention: Literal["additive", "dot"] = "additive"
+    attends_to_words: bool = True  # The memory holds the source's embeddings too.
+    coverage: bool = True
     source_dropout: Rate = 0.25
     encoder_dropout: Rate = 0.3
     target_dropout: Rate = 0.2

@@ -1,9 +1,11 @@
 """The `tf.data` pipeline: a few fixed shapes, read from disk in an order that a key decides."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import os
+import random
 import tempfile
 import weakref
 from collections.abc import Iterator
@@ -12,9 +14,11 @@ from typing import IO
 import numpy as np
 import tensorflow as tf
 
+from ss_keras.text.copying import Copier
 from ss_keras.text.spaces import as_plain
+from ss_keras.text.text_rules import Augment
 from ss_keras.tokens.corpus import Corpus
-from ss_keras.tokens.special_tokens import END_ID
+from ss_keras.tokens.special_tokens import END_ID, PADDING_ID
 from ss_keras.tokens.targets import IDS, batch_specs, report_skipped, shifted, training_batch
 from ss_keras.tokens.tokenizer import Tokenizer
 from ss_keras.training.batches import (
@@ -69,6 +73,7 @@ class Batches:
         batch_size: A fixed number of rows, in place of `batch_tokens`.
         row_multiple: The replicas. Batches are padded to a multiple of this, to split evenly.
         rare_spaces: White space that a source is read without.
+        copier: Marks what the pairs copy.
     """
 
     def __init__(
@@ -81,10 +86,11 @@ class Batches:
         batch_size: int | None = None,
         row_multiple: int = 1,
         rare_spaces: str = "",
+        copier: Copier | None = None,
     ) -> None:
         with tempfile.TemporaryFile() as spool:
             histogram, num_chunks = _spool(
-                _chunks(corpus, tokenizers, rare_spaces), max_length, spool
+                _chunks(corpus, tokenizers, rare_spaces, copier), max_length, spool
             )
             num_pairs, lengths = int(histogram.sum()), np.arange(len(histogram))
             report_skipped(len(corpus), num_pairs, max_length)
@@ -133,23 +139,43 @@ class Batches:
     def __len__(self) -> int:
         return sum(bucket.num_batches for bucket in self._buckets)
 
-    def read(self, slot: int, key: Key) -> tuple:
-        """One batch of the pass that `key` orders."""
+    def read(self, slot: int, key: Key, augment: Augment | None = None) -> tuple:
+        """One batch of the pass that `key` orders. Only a shuffled one is augmented."""
         index, pairs = pick([(x.num_pairs, x.num_batches) for x in self._buckets], slot, key)
         source, target = self._buckets[index].read(pairs)
+        if augment and key:
+            _augment_rows(source, target, augment, random.Random(f"{key[0]} {key[1]} {slot}"))
         return training_batch({"source": source}, target)
 
-    def source(self) -> Source:
-        return Source(len(self), self.read, batch_specs({"source": IDS}))
+    def source(self, augment: Augment | None = None) -> Source:
+        read = functools.partial(self.read, augment=augment)
+        return Source(len(self), read, batch_specs({"source": IDS}))
+
+
+def _augment_rows(
+    source: np.ndarray, target: np.ndarray, augment: Augment, rng: random.Random
+) -> None:
+    """Changes each pair in place, unless the new one is too long for the batch's shape."""
+    for pair in zip(source, target, strict=True):
+        if pair[0].any():
+            changed = [row[row > END_ID].tolist() for row in pair]
+            augment(changed, rng)
+            if all(len(ids) < len(row) for ids, row in zip(changed, pair, strict=True)):
+                for ids, row in zip(changed, pair, strict=True):
+                    row[:] = [*ids, END_ID, *[PADDING_ID] * (len(row) - len(ids) - 1)]
 
 
 def in_order(
-    corpus: Corpus, tokenizers: tuple[Tokenizer, Tokenizer], max_length: int, rare_spaces: str
+    corpus: Corpus,
+    tokenizers: tuple[Tokenizer, Tokenizer],
+    max_length: int,
+    rare_spaces: str,
+    copier: Copier | None = None,
 ) -> tuple[tf.data.Dataset, np.ndarray]:
     """Batches `(x, y)` in the corpus's order and of one width, and which pairs were cut to fit."""
     sides = [
         tf.concat([tf.concat([ids, tf.fill([ids.nrows(), 1], END_ID)], 1) for ids in side], 0)
-        for side in zip(*_chunks(corpus, tokenizers, rare_spaces), strict=True)
+        for side in zip(*_chunks(corpus, tokenizers, rare_spaces, copier), strict=True)
     ]
     cut = np.flatnonzero(np.maximum(*(ids.row_lengths() for ids in sides)) > max_length)
     source, target = (ids[:, :max_length].to_tensor().numpy() for ids in sides)
@@ -158,15 +184,14 @@ def in_order(
 
 
 def _chunks(
-    corpus: Corpus, tokenizers: tuple[Tokenizer, Tokenizer], rare_spaces: str
+    corpus: Corpus, tokenizers: tuple[Tokenizer, Tokenizer], rare_spaces: str, copier: Copier | None
 ) -> Iterator[tuple[tf.RaggedTensor, tf.RaggedTensor]]:
     pairs = iter(corpus)
     while chunk := list(itertools.islice(pairs, _CHUNK_PAIRS)):
         sources, targets = map(list, zip(*chunk, strict=True))
-        yield (
-            tokenizers[0].tokenize(as_plain(sources, rare_spaces)),
-            tokenizers[1].tokenize(targets),
-        )
+        sides = as_plain(sources, rare_spaces), tf.constant(targets)
+        sides = copier.mark_pairs(*sides) if copier else sides
+        yield tokenizers[0].tokenize(sides[0]), tokenizers[1].tokenize(sides[1])
 
 
 def _spool(chunks: Iterator[tuple], max_length: int, spool: IO[bytes]) -> tuple[np.ndarray, int]:

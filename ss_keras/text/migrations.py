@@ -17,9 +17,11 @@ _PRESETS_1 = {
     "phonemes": (1.5e-3, 2000, None, *_USUAL),
     "paddle": (1e-4, 1100, 32, "constant", "backward", "before", *[False] * 5),
 }
+# The options of `from_corpus` that give the model of formats 1 and 2.
+EARLIER_OPTIONS = {"coverage": False, "attends_to_words": False, "text_rules": False}
 
 
 def model_config(config: dict[str, Any], version: int) -> dict[str, Any]:
-    if version > 1:
-        return config
-    return dict(zip(_FIELDS, _PRESETS_1[config["preset"]], strict=True)) | config
+    if version < 2:
+        config = dict(zip(_FIELDS, _PRESETS_1[config["preset"]], strict=True)) | config
+    return EARLIER_OPTIONS | {"text_rules": "{}"} | config if version < 3 else config

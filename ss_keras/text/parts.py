@@ -8,7 +8,7 @@ from ss_keras.layers.attention import Attention
 from ss_keras.layers.rnn_cells import GRUCell, LSTMCell, RecurrentCell
 from ss_keras.text.architecture import Architecture
 from ss_keras.text.rnn_encoder import RNNEncoder
-from ss_keras.tokens.decoder import RNNDecoder, draw_matrices
+from ss_keras.tokens.decoder import CoverageDecoder, RNNDecoder, draw_matrices
 
 
 def text_parts(
@@ -30,16 +30,18 @@ def text_parts(
         a.residual,
         a.normalize,
         a.bridge,
+        a.attends_to_words,
         dtype=dtype,
         name="encoder",
     )
     keys, context = (max(1, a.units // 2), a.units) if a.narrow_attention else (a.units, None)
     cells = [make_cell() for _ in range(a.num_decoder_layers)]
-    decoder = RNNDecoder(
+    width = 2 * a.units + (a.embedding_dim if a.attends_to_words else 0)
+    decoder = (CoverageDecoder if a.coverage else RNNDecoder)(
         keras.layers.StackedRNNCells(cells, dtype=dtype) if cells[1:] else cells[0],
         target_size,
         a.embedding_dim,
-        Attention(keys, 2 * a.units, a.attention, context, dtype=dtype),
+        Attention(keys, width, a.attention, context, dtype=dtype),
         a.attend,
         a.tie_embeddings,
         dropouts=(a.target_dropout, a.output_dropout),

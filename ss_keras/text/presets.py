@@ -22,7 +22,7 @@ LITTLE_TEXT_PAIRS = 200
 # PaddlePaddle's model. Every other preset has the defaults of `Architecture`.
 PADDLE_WIRING: Mapping[str, Any] = {
     **dict.fromkeys(("residual", "normalize", "reset_after"), False),
-    **dict.fromkeys(("narrow_attention", "tie_embeddings"), False),
+    **dict.fromkeys(("narrow_attention", "tie_embeddings", "attends_to_words", "coverage"), False),
     **{"bridge": "backward", "attend": "before", "usual_optimizer": "constant"},
 }
 

@@ -28,6 +28,7 @@ class RNNEncoder(keras.layers.Layer):
         residual: Adds each layer's input to its output, from the second layer on.
         normalize: Scales the embeddings by the root of their width, and normalises the output.
         bridge: The first states come from the `"mean"` state, or the last `"backward"` one.
+        gives_words: Puts each token's embedding beside its state (Nguyen and Chiang, 2018).
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class RNNEncoder(keras.layers.Layer):
         residual: bool = True,
         normalize: bool = True,
         bridge: str = "mean",
+        gives_words: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -49,6 +51,7 @@ class RNNEncoder(keras.layers.Layer):
         self.units, self.num_first_states = self.forward_cells[0].units, num_first_states
         self.embedding_dropout, self.state_dropout = dropouts
         self.residual, self.normalize, self.bridge = residual, normalize, bridge
+        self.gives_words = gives_words
 
     def build(self, input_shape: tuple | None = None) -> None:
         units, shape = self.units, (self.vocabulary_size, self.embedding_dim)
@@ -67,9 +70,11 @@ class RNNEncoder(keras.layers.Layer):
         mask = tf.cast(tf.not_equal(ids, PADDING_ID), self.compute_dtype)[:, :, None]
         x = tf.cast(lookup(ids, self.embeddings), self.compute_dtype)
         x = x * self.embedding_dim**0.5 if self.normalize else x
+        beside = []
         for layer in range(len(self.forward_cells)):
             rate = self.state_dropout if layer else self.embedding_dropout
             dropped = randomness.dropout(x, rate, key, layer + 1)
+            beside += [dropped] if self.gives_words and not layer else []
             states = self._run_layer(layer, dropped, mask, training=key is not None)
             x = x + states if layer and self.residual else states
         x = rms_normalize(x, self.gain) if self.normalize else x
@@ -81,6 +86,7 @@ class RNNEncoder(keras.layers.Layer):
         hidden = tf.split(tf.tanh(project(summary, self.bridge_kernel)), self.num_first_states, -1)
         if len(self.forward_cells[0].state_size) == 2:  # An LSTM's carry starts at zero.
             hidden = [state for h in hidden for state in (h, tf.zeros_like(h))]
+        x = tf.concat([x, *beside], -1) if beside else x
         return Encoded(tensors.swap_time_and_batch(x), tf.not_equal(source, PADDING_ID), hidden)
 
     def _run_layer(self, layer: int, x: tf.Tensor, mask: tf.Tensor, training: bool) -> tf.Tensor:

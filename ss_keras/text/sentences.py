@@ -16,6 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from ss_keras.ops.strings import nfc
+from ss_keras.text.words import CUT, EMOJI, is_in, matches, previous
 from ss_keras.tokens import text_kind
 from ss_keras.tokens.scoring import count_words
 
@@ -31,8 +32,7 @@ _MAY_END = (
     rf"([{_STOPS}]{_AFTER_STOP}{_SPACE}+|{UNSPACED_END}{_SPACE}*|\n\s*\n\s*)"
     r"|(\p{Ll}[.!?])(\p{Lu}\p{Ll})"
 )
-# Valid UTF-8 never holds this byte.
-_MARK = b"\xff"
+_MAY_END_TOO = rf"([{_STOPS}{_UNSPACED_STOPS}][{_CLOSERS}]*(?: *{EMOJI})+{_SPACE}*|\n\s*)"
 _WORD = re.compile(r"(\w+)( ?\.)?(\W*)")
 # As in "<2en> Ein Hund", "formal Ein Hund" and "To English: Ein Hund".
 _TAG = re.compile(r"\S*[<>\[\]{}_|#=]|[a-z]\S* [A-Z]|(\S+ ){0,4}\S*:\s")
@@ -60,6 +60,8 @@ class Language:
     words: str = ""  # common ones, which are no abbreviations
     abbreviations: str = ""
     starters: str = ""  # those that have a capital only at the start of a sentence
+    # A line break, an emoji after a stop, or one of the `starters` alone can also end a sentence.
+    needs_no_stop: bool = False
 
     @classmethod
     def learn(cls, texts: Sequence[str]) -> Self:
@@ -88,20 +90,36 @@ class Language:
                     counts[word] += 1 if following else last_weight
         words = [x for x, n in plain.most_common(_MOST_WORDS) if n >= max(2, 3 * dotted[x])]
         short = [x for x, n in dotted.most_common(_MOST_WORDS) if n > max(1, 4 * plain[x])]
-        return cls(*(" ".join(sorted(found)) for found in (words, short, starters)))
+        listed = [" ".join(sorted(found)) for found in (words, short, starters)]
+        return cls(listed[0], listed[1], listed[2], needs_no_stop=True)
 
     def split(self, text: tf.Tensor) -> Sentences:
         """Takes valid UTF-8 `[rows]`, and loses no byte of it."""
-        marked = tf.strings.regex_replace(text, _MAY_END, rb"\1\2" + _MARK + rb"\3")
-        places, pieces, _ = tf.raw_ops.StringSplitV2(input=marked, sep=_MARK)
+        marked = self._cut(text)
+        places, pieces, _ = tf.raw_ops.StringSplitV2(input=marked, sep=CUT)
         rows, place = tf.unstack(tf.cast(places, tf.int32), axis=1)
         is_first, index = tf.equal(place, 0), tf.range(tf.size(pieces))
-        starts = is_first | self._ends(_previous(pieces), pieces)
+        starts = is_first | self._ends(previous(pieces), pieces)
         # What has no word, such as a list's "2." or a last emoji, is no sentence of its own.
-        has_word = _matches(pieces, r".*(\pL\pM*\pL|\p{Lo}).*")
+        has_word = matches(pieces, r".*(\pL\pM*\pL|\p{Lo}).*")
         last_word = tf.gather(tf.math.segment_max(tf.where(has_word, index, -1), rows), rows)
-        starts &= _previous(has_word | ~starts) & (index <= last_word)
+        starts &= previous(has_word | ~starts) & (index <= last_word)
         return Sentences(pieces, rows).joined(is_first | starts)
+
+    def _cut(self, text: tf.Tensor) -> tf.Tensor:
+        """Puts `CUT` wherever a sentence may end."""
+        if not self.needs_no_stop:
+            return tf.strings.regex_replace(text, _MAY_END, rb"\1\2" + CUT + rb"\3")
+        text = tf.strings.regex_replace(
+            text, f"{_MAY_END_TOO}|{_MAY_END}", rb"\1\2\3" + CUT + rb"\4"
+        )
+        # Not a name that happens to stand first, and not the first word of a short title.
+        words = set(self.words.split())
+        if common := [word for word in self.starters.split() if word.lower() in words]:
+            before = rf"(\S+ +\S+ +\S*(?:{_LETTER}|{EMOJI}) +)"
+            after = rf"((?:{'|'.join(common)}),? +\S+ +\S)"
+            text = tf.strings.regex_replace(text, before + after, rb"\1" + CUT + rb"\2")
+        return text
 
     def _ends(self, before: tf.Tensor, after: tf.Tensor) -> tf.Tensor:
         """Whether a sentence ends between each piece of text and the next."""
@@ -109,25 +127,32 @@ class Language:
         last = nfc(tf.strings.regex_replace(before, rf"(?s)^.*?({_LETTER}*){full_stop}$", r"\1"))
         # It keeps a full stop, so that the initial in "J. A. Smith" is not the word "A".
         first = nfc(tf.strings.regex_replace(after, rf"(?s)^[\pP\pS]*({_LETTER}*\.?).*", r"\1"))
-        is_lower, is_number = _matches(first, r"\p{Ll}.*"), _matches(first, r"\pN.*")
-        is_word = _is_in(last, self.words) & ~(is_number & _matches(last, ".{1,3}"))
-        is_word &= ~_matches(last, r"\p{Lu}\p{Ll}")  # "St." may end rows, and often lacks its stop.
-        may_be_short = _matches(last, r"[\p{Lu}\p{Ll}]{1,4}|\pL|\pN{1,3}|[IVXLC]+")
+        is_lower, is_number = matches(first, r"\p{Ll}.*"), matches(first, r"\pN.*")
+        is_word = is_in(last, self.words) & ~(is_number & matches(last, ".{1,3}"))
+        is_word &= ~matches(last, r"\p{Lu}\p{Ll}")  # "St." may end rows, and often lacks its stop.
+        may_be_short = matches(last, r"[\p{Lu}\p{Ll}]{1,4}|\pL|\pN{1,3}|[IVXLC]+")
         # One in small letters that ends as words do is more likely a word.
         endings = " ".join({word[-2:] for word in self.words.split() if word[2:]})
         ending = tf.strings.regex_replace(last, r"^\p{Ll}{1,2}(..)$", r"\1")
-        may_be_short &= ~(_is_in(ending, endings) & tf.not_equal(ending, last))
-        may_go_on = may_be_short | _is_in(last, self.abbreviations) | is_number
+        may_be_short &= ~(is_in(ending, endings) & tf.not_equal(ending, last))
+        may_go_on = may_be_short | is_in(last, self.abbreviations)
+        may_go_on |= is_number & ~(matches(last, ".{10,}") & self.needs_no_stop)
         is_within = is_lower & bool(self.starters)
-        is_full_stop = _matches(before, f".*{full_stop}")
-        is_spaced = _matches(before, f".*({_SPACE}|{UNSPACED_END})")
-        after_other_stop = ~is_within | _is_in(first, self.starters.lower())
+        is_full_stop = matches(before, f".*{full_stop}")
+        is_spaced = matches(before, f".*({_SPACE}|{UNSPACED_END})")
+        after_other_stop = ~is_within | is_in(first, self.starters.lower())
         after_full_stop = is_word | ~(may_go_on | is_within)
         ends = is_spaced & tf.where(is_full_stop, after_full_stop, after_other_stop)
         # As in: "Stop!" he said.
-        is_quoted = _matches(before, rf".*([{_CLOSERS}…]|\.\.){_SPACE}*")
-        ends &= ~(is_quoted & _matches(after, r"[\p{Ll}\p{Hiragana}].*"))
-        return ends | _is_in(first, self.starters) | _matches(before, r".*\n\s*\n\s*")
+        is_quoted = matches(before, rf".*([{_CLOSERS}…]|\.\.){_SPACE}*")
+        ends &= ~(is_quoted & matches(after, r"[\p{Ll}\p{Hiragana}].*"))
+        if self.needs_no_stop:
+            # A line that ends in a comma, or goes on in small letters, was only wrapped.
+            is_break = matches(before, rf".*(\n|{EMOJI}){_SPACE}*")
+            goes_on = is_within | matches(before, r".*[,-]\s*")
+            has_stop = matches(before, rf".*[{_STOPS}]{_AFTER_STOP}{_SPACE}*")
+            ends = ends & (has_stop | ~is_break) | is_break & ~goes_on
+        return ends | is_in(first, self.starters) | matches(before, r".*\n\s*\n\s*")
 
     def share_with_several(self, texts: Sequence[str]) -> float:
         rows = self.split(tf.constant(list(texts), tf.string)).rows.numpy()
@@ -165,25 +190,4 @@ class Splitter:
 
     @classmethod
     def from_json(cls, text: str) -> Self:
-        return cls(*(Language(*map(str, fields)) for fields in json.loads(text)))
-
-
-def _previous(x: tf.Tensor) -> tf.Tensor:
-    """For each place, the value before it. The first gets the last."""
-    return tf.concat([x[-1:], x[:-1]], 0)
-
-
-def _matches(text: tf.Tensor, pattern: str) -> tf.Tensor:
-    return tf.strings.regex_full_match(text, f"(?s){pattern}")
-
-
-def _is_in(words: tf.Tensor, listed: str) -> tf.Tensor:
-    """By hashes, which need no table that a loader would have to initialise."""
-
-    def hashed(x: tf.Tensor | list[str]) -> tf.Tensor:
-        return tf.strings.to_hash_bucket_fast(x, 2**62)
-
-    with tf.init_scope():
-        known = np.append(np.sort(hashed(tf.constant(listed.split(), tf.string))), 2**62)
-    wanted = hashed(words)
-    return tf.equal(tf.gather(known, tf.searchsorted(known, wanted)), wanted)
+        return cls(*(Language(*fields) for fields in json.loads(text)))

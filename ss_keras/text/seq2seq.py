@@ -26,6 +26,7 @@ from ss_keras.text.parts import text_parts
 from ss_keras.text.sentences import Splitter
 from ss_keras.text.signatures import TextSignatures
 from ss_keras.text.text_rows import text_rows
+from ss_keras.text.text_rules import TextRules
 from ss_keras.tokens import text_kind
 from ss_keras.tokens.corpus import Corpus, check_corpus
 from ss_keras.tokens.decoding import Decoding
@@ -68,12 +69,14 @@ class Seq2Seq(SequenceModel):
             a line of several. Set it to None to have each line read whole.
     """
 
-    format_version = 2
+    format_version = 3
     splitter: Splitter | None = None
+    text_rules = TextRules()
     # What `make_dataset` and `fit` choose their defaults by.
     target_kind = "subwords"
     first_corpus: str | None = None  # the summary of the pairs that it was first trained on
     _adapted_to: Any = None
+    _is_evaluating = False
 
     def __init__(
         self,
@@ -105,6 +108,7 @@ class Seq2Seq(SequenceModel):
         shared_vocabulary: bool = False,
         vocabulary_size: int | None = None,
         placeholders: Sequence[str] = (),
+        text_rules: bool = True,
         **options: Any,
     ) -> Self:
         """A new model, with vocabularies learned from `corpus`.
@@ -118,8 +122,10 @@ class Seq2Seq(SequenceModel):
             shared_vocabulary: Learns one vocabulary from both sides.
             vocabulary_size: The most ids a side. By default it follows the size of the corpus.
             placeholders: Strings such as `"{name}"` that stay one token.
-            **options: The arguments of `Seq2Seq`. By default, a small corpus of words gets half
-                the width, and one of up to 200 words a dropout of 0.45.
+            text_rules: Learns to copy numbers, names and stems, to read any letter case, and to
+                flag a translation that lacks a part. With False, text is read as it stands.
+            **options: The arguments of `Seq2Seq`. By default, a small corpus of words gets a
+                narrower model, and one of up to 200 words another dropout.
 
         Returns:
             An untrained model. Call `compile` next.
@@ -140,12 +146,15 @@ class Seq2Seq(SequenceModel):
             corpus, sample, kinds, shared_vocabulary, vocabulary_size, placeholders
         )
         target_kind = training_defaults.kind_of(kinds[1])
-        options = {**training_defaults.for_new_model(corpus, preset, target_kind).model, **options}
+        chosen = training_defaults.for_new_model(corpus, preset, target_kind, text_rules=text_rules)
+        options = {**chosen.model, **options}
         options.setdefault("rare_spaces", spaces.rare_spaces([source for source, _ in sample]))
         if "max_length_ratio" not in {**preset.network, **options}:
             options["max_length_ratio"] = corpus_defaults.length_ratio(sample, tokenizers)
         model = cls(*tokenizers, **options)
         model.splitter, model.target_kind = Splitter.infer(sample), target_kind
+        if text_rules:
+            model.text_rules = TextRules.learn(corpus, tokenizers)
         return model
 
     @property
@@ -171,7 +180,8 @@ class Seq2Seq(SequenceModel):
             batch_size: A number of pairs instead. By default a tenth of a corpus of up to 200
                 words, and 32 to fine-tune on under 800 pairs or with the `paddle` preset.
             shuffle: Shuffles the whole corpus, in an order that follows from the model's seed and
-                from how many batches it has been trained on.
+                from how many batches it has been trained on. Some pairs then get a made-up name,
+                number or stem on both sides, except in `evaluate`.
 
         Returns:
             A `tf.data.Dataset`. `"source"` is int32 `[batch, positions]`. `"decoder_input"` and
@@ -195,7 +205,20 @@ class Seq2Seq(SequenceModel):
         a, replicas = self.architecture, self.distribute_strategy.num_replicas_in_sync
         rows = None if batch_tokens else batch_size or a.usual_batch_size
         sizes = a.max_length, a.usual_batch_tokens, batch_tokens, rows, replicas
-        return batching.Batches(corpus, self._tokenizers, *sizes, a.rare_spaces).source()
+        rules = self.text_rules
+        batches = batching.Batches(corpus, self._tokenizers, *sizes, a.rare_spaces, rules.copier)
+        return batches.source(rules.augment(corpus, self._tokenizers))
+
+    def pass_number(self) -> int:
+        return -1 if self._is_evaluating and self.text_rules.augments else super().pass_number()
+
+    def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Keras's `evaluate`. A dataset from `make_dataset` gives it only the real pairs."""
+        self._is_evaluating = True
+        try:
+            return super().evaluate(x, *args, **kwargs)
+        finally:
+            self._is_evaluating = False
 
     def _defaults(self, corpus: Corpus) -> training_defaults.TrainingDefaults:
         if self.is_trained and corpus.summary != self.first_corpus:
@@ -241,12 +264,15 @@ class Seq2Seq(SequenceModel):
             del identity[name]
         for name in ("source_tokenizer", "target_tokenizer"):
             identity[name] = f"checksum {zlib.crc32(identity[name].encode()):08x}"
-        return identity
+        return identity | {"text_rules": self.text_rules.augments}
+
+    def earlier_identity(self) -> dict[str, Any]:
+        return migrations.EARLIER_OPTIONS
 
     def translate(
         self, lines: Iterable[str], *, beam_size: int | None = None, length_penalty: float = 1.0
     ) -> list[str]:
-        """One translation for each line. Warns if a line or its translation was cut.
+        """One translation for each line. Warns if a line was cut, or seems partly untranslated.
 
         Args:
             lines: Raw text: a list, an array, a pandas Series or a `tf.data.Dataset` of strings.
@@ -338,12 +364,13 @@ class Seq2Seq(SequenceModel):
         """What the model exports, with the arguments of `export`. Nothing is traced yet."""
         decoding = Decoding.of(self.architecture, beam_size, length_penalty, max_length)
         parts = self.inference.model(), self._tokenizers, self.architecture
-        return TextSignatures(*parts, decoding, self.splitter)
+        return TextSignatures(*parts, decoding, self.splitter, self.text_rules)
 
     def signature(self, name: str, beam_size: int | None, length_penalty: float = 1.0) -> Any:
         """One of the export's signatures, on today's weights. It is traced once."""
+        decoding = Decoding.of(self.architecture, beam_size, length_penalty)
         return self.inference.traced(
-            (name, Decoding.of(self.architecture, beam_size, length_penalty), self.splitter),
+            (name, decoding, self.splitter, self.text_rules),
             lambda _: self.make_signatures(beam_size, length_penalty).functions[name],
         )
 
@@ -386,7 +413,9 @@ class Seq2Seq(SequenceModel):
 
     def _in_order(self, corpus: Corpus) -> tuple[tf.data.Dataset, np.ndarray]:
         a = self.architecture
-        return batching.in_order(corpus, self._tokenizers, a.max_length, a.rare_spaces)
+        return batching.in_order(
+            corpus, self._tokenizers, a.max_length, a.rare_spaces, self.text_rules.copier
+        )
 
     def pairs_in_order(self, pairs: Corpus) -> tf.data.Dataset:
         return self._in_order(pairs)[0]
@@ -406,6 +435,7 @@ class Seq2Seq(SequenceModel):
             "source_tokenizer": source,
             "target_tokenizer": target,
             "splitter": self.splitter and self.splitter.to_json(),
+            "text_rules": self.text_rules.to_json(),
             **{name: getattr(self, name) for name in _ORIGIN},
         }
 
@@ -413,12 +443,14 @@ class Seq2Seq(SequenceModel):
     def from_parts(cls, config: dict[str, Any], version: int) -> Self:
         config = migrations.model_config(config, version)
         splitter = config.pop("splitter", None)
+        rules = TextRules.from_json(config.pop("text_rules"))
         origin = {name: config.pop(name, getattr(cls, name)) for name in _ORIGIN}
         models = [config.pop(f"{side}_tokenizer") for side in ("source", "target")]
         tokenizers = {model: Tokenizer(base64.b64decode(model)) for model in set(models)}
         model = cls(tokenizers[models[0]], tokenizers[models[1]], **config)
         model.splitter = splitter and Splitter.from_json(splitter)
         model.target_kind, model.first_corpus = origin.values()
+        model.text_rules = rules
         return model
 
 

@@ -15,7 +15,9 @@ from ss_keras.serving.requests import asserted
 from ss_keras.serving.row_parts import Outputs, in_parts, row_bytes
 from ss_keras.text import spaces
 from ss_keras.text.by_sentence import BySentence
+from ss_keras.text.copying import Marked
 from ss_keras.text.sentences import Splitter
+from ss_keras.text.text_rules import TextRules
 from ss_keras.tokens.decoding import PART_FLOATS, Decoding, Source, TextGenerator
 from ss_keras.tokens.interfaces import TokenModel
 from ss_keras.tokens.special_tokens import END_ID, PADDING_ID
@@ -48,6 +50,13 @@ class _Text:
     cut: tf.Tensor  # [batch]
 
 
+@dataclasses.dataclass
+class _Source(_Text):
+    text: tf.Tensor  # [batch]
+    marked: Marked | None
+    is_wordless: tf.Tensor  # [batch]: it is its own translation
+
+
 class TextSignatures:
     """The `Signatures` of a text model. No row's result depends on another row, and none raises.
 
@@ -57,6 +66,7 @@ class TextSignatures:
         options: A dataclass for the manifest, with `units`, `rare_spaces` and `max_length_ratio`.
         decoding: How it searches.
         splitter: If given, the model gets a row's sentences one by one.
+        rules: How a row is recased, what is copied from it, and when its translation is partial.
     """
 
     def __init__(
@@ -66,7 +76,9 @@ class TextSignatures:
         options: Any,
         decoding: Decoding,
         splitter: Splitter | None = None,
+        rules: TextRules | None = None,
     ) -> None:
+        self._rules = rules or TextRules()
         self._model, self._options, self.decoding = model, options, decoding
         self.weights = [w for part in (model.encoder, model.decoder) for w in part.weights]
         self._source_tokenizer, self._target_tokenizer = tokenizers
@@ -119,6 +131,8 @@ class TextSignatures:
     def _signature(self, name: str, function: Callable[..., Outputs]) -> Any:
         def answer(*columns: tf.Tensor) -> Outputs:
             texts, cut = zip(*map(_readable, columns), strict=True)
+            if self._rules.recaser:
+                texts = (self._rules.recaser(texts[0]), *texts[1:])
             outputs = function(*texts)
             is_cut = functools.reduce(tf.logical_or, cut)
             is_cut = is_cut[:, None] if name == "n_best" else is_cut
@@ -155,7 +169,9 @@ class TextSignatures:
 
     def _n_best(self, text: tf.Tensor) -> Outputs:
         source = self._read_source(text)
-        texts, scores, met_limit = self._generator.n_best(self._encode(source))
+        texts, scores, met_limit = self._generator.n_best(
+            self._encode(source), functools.partial(self._finish, source)
+        )
         return {
             "translations": texts,
             "scores": scores,
@@ -163,9 +179,12 @@ class TextSignatures:
         }
 
     def _score(self, text: tf.Tensor, translation: tf.Tensor) -> Outputs:
-        source = self._read_source(text)
-        target = self._read(translation, self._target_tokenizer)
-        log_probabilities, _ = self._generator.force(self._encode(source).encoded, target.ids)
+        sides = _cleaned(text, self._options.rare_spaces), _cleaned(translation)
+        sides = self._rules.copier.mark_pairs(*sides) if self._rules.copier else sides
+        source = self._read(sides[0], self._source_tokenizer)
+        target = self._read(sides[1], self._target_tokenizer)
+        encoded = self._model.encode({"source": source.ids})
+        log_probabilities, _ = self._generator.force(encoded, target.ids)
         is_token = tf.not_equal(target.ids, PADDING_ID)
         # Summed in float64, since float32 rounding would depend on the batch's padding.
         terms = tf.cast(tf.where(is_token, log_probabilities, 0.0), tf.float64)
@@ -202,13 +221,16 @@ class TextSignatures:
             "attention": widen(weights),
         }
 
-    def _read_source(self, text: tf.Tensor) -> _Text:
-        return self._read(text, self._source_tokenizer, self._options.rare_spaces)
+    def _read_source(self, text: tf.Tensor) -> _Source:
+        text, rules = _cleaned(text, self._options.rare_spaces), self._rules
+        marked = rules.copier.mark(text) if rules.copier else None
+        shown = marked.text if marked else text
+        is_wordless = rules.is_wordless(shown)
+        read = self._read(tf.where(is_wordless, "", shown), self._source_tokenizer)
+        return _Source(read.ids, read.lengths, read.cut, text, marked, is_wordless)
 
-    def _read(self, text: tf.Tensor, tokenizer: Tokenizer, rare_spaces: str = "") -> _Text:
-        for unread in (f"^{_INVISIBLE}$", "^\ufeff", f"^{_SPACE}", f"{_SPACE}$"):
-            text = tf.strings.regex_replace(text, unread, "")
-        ids = tokenizer.tokenize(nfc(spaces.as_plain(text, rare_spaces)))
+    def _read(self, text: tf.Tensor, tokenizer: Tokenizer) -> _Text:
+        ids = tokenizer.tokenize(text)
         words = tf.cast(ids.row_lengths(), tf.int32)
         kept = tf.minimum(words, self.decoding.max_length - 1)
         positions = tf.range(tf.maximum(tf.reduce_max(kept), 0) + 1)
@@ -224,12 +246,29 @@ class TextSignatures:
             limits = tf.minimum(limits, by_ratio + LENGTH_MARGIN)
         return Source(self._model.encode({"source": text.ids}), limits, tf.equal(text.lengths, 1))
 
-    def _write(self, found: search.SearchResult, source: _Text) -> Outputs:
+    def _write(self, found: search.SearchResult, source: _Source) -> Outputs:
+        texts, is_partial = self._finish(source, self._generator.detokenize(found.tokens)[:, None])
         return {
-            "translation": self._generator.detokenize(found.tokens),
+            "translation": texts[:, 0],
             "score": found.scores,
-            "truncated": found.truncated | source.cut,
+            "truncated": found.truncated | source.cut | is_partial[:, 0],
         }
+
+    def _finish(self, source: _Source, texts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """For `[batch, results]`: what was copied put back, and whether a part is missing."""
+        is_partial, is_wordless = tf.zeros_like(texts, tf.bool), source.is_wordless[:, None]
+        if source.marked:
+            texts, is_partial = source.marked.restore(texts)
+        if check := self._rules.length_check:
+            is_partial |= check.is_short(source.text[:, None], texts)
+        texts = tf.where(is_wordless, source.text[:, None], texts)
+        return tf.strings.regex_replace(texts, r"[\n\r]", " "), is_partial & ~is_wordless
+
+
+def _cleaned(text: tf.Tensor, rare_spaces: str = "") -> tf.Tensor:
+    for unread in (f"^{_INVISIBLE}$", "^\ufeff", f"^{_SPACE}", f"{_SPACE}$"):
+        text = tf.strings.regex_replace(text, unread, "")
+    return nfc(spaces.as_plain(text, rare_spaces))
 
 
 def _checked(*columns: tf.Tensor) -> list[tf.Tensor]:

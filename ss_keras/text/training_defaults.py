@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from ss_keras.text.made_up_stems import have_stems
 from ss_keras.text.presets import LITTLE_TEXT_PAIRS, Preset
 from ss_keras.tokens import scoring, text_kind
 from ss_keras.tokens.corpus import Corpus
@@ -22,6 +23,8 @@ _COUNT_TOKENS: dict[str, Callable[[str], float]] = {
 }
 # On a thousand words it scores about as well as the default width, in under half the time.
 _NARROW = {"embedding_dim": 64, "units": 128}
+# Made-up stems cannot be learned by heart, so little text that has them needs little dropout.
+_FOR_STEMS = {"embedding_dim": 64, "units": 64, "dropout": 0.15}
 _FINE_TUNING_BATCH_SIZE = 32
 # Fine-tuning needs some 120 batches, which is this many pairs with those that are held out.
 _FINE_TUNING_PAIRS = 4800
@@ -48,7 +51,12 @@ def kind_of(vocabulary: Any) -> str:
 
 
 def for_new_model(
-    corpus: Corpus, preset: Preset, kind: str, held_out: int = 0, has_length: bool = False
+    corpus: Corpus,
+    preset: Preset,
+    kind: str,
+    held_out: int = 0,
+    has_length: bool = False,
+    text_rules: bool = True,
 ) -> TrainingDefaults:
     """The defaults for training from scratch.
 
@@ -58,6 +66,7 @@ def for_new_model(
         kind: The kind of the target's vocabulary.
         held_out: How many of the pairs will be taken for validation.
         has_length: The run's length is given, and may be too short for heavy dropout.
+        text_rules: The model may be taught with made-up stems.
     """
     lengths = (_COUNT_TOKENS[kind](target) for _, target in corpus.sample(text_kind.SAMPLE_PAIRS))
     num_tokens = len(corpus) * (statistics.fmean(lengths) + 1)
@@ -69,6 +78,8 @@ def for_new_model(
         return defaults._replace(model=_NARROW)
     batch_size = math.ceil(num_pairs / _LITTLE_TEXT_BATCHES)
     model = {**_NARROW, "dropout": _LITTLE_TEXT_DROPOUT}
+    if text_rules and kind == "characters" and have_stems(list(corpus)):
+        model = _FOR_STEMS
     return TrainingDefaults(_LITTLE_TEXT_EPOCHS, batch_size, model)
 
 

@@ -7,9 +7,11 @@ import tensorflow as tf
 
 from ss_keras.cell import ScheduledSamplingCell, State, Step, StepInputs, sampling_step
 from ss_keras.feeding import Feed
+from ss_keras.layers.attention import Attention
 from ss_keras.ops import randomness, tensors
 from ss_keras.ops.cross_entropy import Decoded, cross_entropy
 from ss_keras.ops.scan import scan
+from ss_keras.ops.weights import loop_invariant, project
 from ss_keras.tokens.interfaces import Encoded
 
 
@@ -84,6 +86,37 @@ class RNNDecoder(ScheduledSamplingCell):
     def cross_entropy(self, decoded: Decoded, targets: tf.Tensor, smoothing: Any) -> tf.Tensor:
         table, bias = self.output_table.value, self.output_bias.value
         return tf.transpose(cross_entropy(decoded, table, bias, tf.transpose(targets), smoothing))
+
+
+class CoverageDecoder(RNNDecoder):
+    """Turns its attention away from what it has attended to, so that it skips and repeats less.
+
+    Each source position has a learned cost for the attention that it has had (Tu et al., 2016).
+    That sum is the last of the state's contexts.
+    """
+
+    attention: Attention
+
+    def build(self, input_shape: tuple | None = None) -> None:
+        super().build(input_shape)
+        self.cost_kernel = self.add_weight((self.attention.memory_dim, 1), name="cost_kernel")
+
+    def start(self, encoded: Encoded) -> tuple[Any, Any]:
+        state, memory = super().start(encoded)
+        costs = project(tf.cast(encoded.states, self.compute_dtype), self.cost_kernel)
+        costs = tf.nn.softplus(tf.cast(costs[..., 0], tf.float32))
+        # There may be several first states, such as samples, for each row of the memory.
+        coverage = tf.zeros([tf.shape(encoded.first_states[0])[0], tf.shape(costs)[1]])
+        return state._replace(context=[*state.context, coverage]), (memory, -costs[:, None])
+
+    def advance(self, word: tf.Tensor, state: State, given: Any) -> Step:
+        (*context, coverage), (memory, costs) = state.context, given.memory
+        sources, _, positions = tf.unstack(tf.shape(costs))
+        bias = loop_invariant(costs) * tf.reshape(coverage, [sources, -1, positions])
+        given = given._replace(memory=memory._replace(bias=bias))
+        step = super().advance(word, state._replace(context=context), given)
+        context = [*step.state.context, coverage + step.weights]
+        return step._replace(state=step.state._replace(context=context))
 
 
 class AlignedDecoder(RNNDecoder):

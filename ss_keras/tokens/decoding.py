@@ -79,7 +79,9 @@ class TextGenerator:
             found = search.SearchResult(*(x[:, 0] for x in self._beams(source, beam_size)))
         return _blank_where(found, source.is_blank)
 
-    def n_best(self, source: Source) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    def n_best(
+        self, source: Source, finish: Callable | None = None
+    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """Distinct texts, their scores and whether each met its limit: `[batch, beam_size]`."""
         size = self.decoding.beam_size
         found = self._beams(source, size, num_results=size)
@@ -88,6 +90,10 @@ class TextGenerator:
         texts = tf.reshape(
             self.detokenize(tf.reshape(found.tokens, [batch * size, width])), [-1, size]
         )
+        if finish:
+            texts, is_partial = finish(texts)
+            found = found._replace(truncated=found.truncated | is_partial & (found.lengths > 0))
+            texts = tf.where(found.scores > search.NO_SCORE, texts, "")
         # Other tokens may spell the same text. Its later slots are emptied, and go to the end.
         is_earlier = tf.range(size) < tf.range(size)[:, None]
         repeats = tf.reduce_any(tf.equal(texts[:, :, None], texts[:, None]) & is_earlier, 2)

@@ -63,11 +63,14 @@ def pick(sizes: list[tuple[int, int]], slot: int, key: Key) -> tuple[int, np.nda
 
 
 def as_dataset(source: Source, seed: int | None, pass_number: Callable[[], int]) -> tf.data.Dataset:
-    """The batches of `source`, shuffled by `seed` and the number of each pass, or else in order."""
+    """The batches of `source`, shuffled by `seed` and the number of each pass, or else in order.
+
+    A pass with a negative number is in order too.
+    """
     specs, count = tf.nest.flatten(source.specs), source.num_batches
 
     def read(number: np.ndarray, slot: np.ndarray) -> list[np.ndarray]:
-        key = None if seed is None else (seed, int(number))
+        key = None if seed is None or number < 0 else (seed, int(number))
         arrays = zip(tf.nest.flatten(source.read(int(slot), key)), specs, strict=True)
         return [np.asarray(x, spec.dtype.as_numpy_dtype) for x, spec in arrays]
 

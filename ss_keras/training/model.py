@@ -56,6 +56,10 @@ class FeedbackModel(keras.Model):
         config = {k: v for k, v in self.get_config().items() if k not in ("name", "format_version")}
         return {**config, "loss_weights": self.step.loss_weight, "loss": self.loss}
 
+    def earlier_identity(self) -> dict[str, Any]:
+        """What a run had for the parts of `identity` that are newer than its checkpoint."""
+        return {}
+
     def check_batches(self, data: Any) -> None:
         """Refuses what belongs in `make_dataset`, where `fit` is given it directly."""
 

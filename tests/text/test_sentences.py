@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import tensorflow as tf
 from hypothesis import given, settings
@@ -7,7 +9,8 @@ from toy_sentences import PAIRS, paragraphs
 from ss_keras.text.sentences import Language, Splitter
 
 SOURCES = [source for source, _ in PAIRS]
-GERMAN = Language.learn([*SOURCES, *["Ein Hund rennt entspr. Regeln."] * 2, *["A St Art"] * 5])
+OTHERS = ["Ein Hund rennt entspr. Regeln.", "Das Kind sieht ein Haus, eine Frau und das Meer."]
+GERMAN = Language.learn([*SOURCES, *OTHERS * 2, *["A St Art"] * 5])
 
 
 def split(language, *rows):
@@ -38,6 +41,12 @@ def split(language, *rows):
         "犬が走る。|「止まれ！」と彼は言った。|“谁？”|“是。”",
         "कुत्ता दौड़ता है। |महिला पढ़ती है।",
         "개가 뛴다. |여자가 읽는다.",
+        "Ein Hund rennt im Park |Eine Frau liest am Meer 😀 |Das Kind singt im Haus",
+        "Ein Hund rennt.😀 |Katzen schlafen! 🐈🐈 |Mäuse tanzen",
+        "Guten Morgen\n|Katzen schlafen,\nMäuse tanzen",
+        "Ein Hund rennt im Wiesengrund. |3 Katzen schlafen.",
+        "Ein Mann liest Das Kapital.",
+        "Ein Mann sieht\nein Haus",
         ". . . ! ?",
         "",
     ],
@@ -45,6 +54,13 @@ def split(language, *rows):
 def test_a_row_is_split_where_a_sentence_ends(marked):
     row = marked.replace("|", "")
     assert split(GERMAN, "Am 3.", row, "Mai")[1] == marked.split("|")
+
+
+def test_a_stored_splitter_still_needs_a_stop():
+    fields = json.loads(Splitter(GERMAN, GERMAN).to_json())
+    stored = Splitter.from_json(json.dumps([side[:3] for side in fields]))
+    row = "Ein Hund rennt im Park Eine Frau liest.😀 Ein Mann kocht\nDas Kind singt."
+    assert split(stored.source, row) == [[row]]
 
 
 def test_a_corpus_without_capitals_is_split_before_small_letters():

@@ -44,7 +44,8 @@ class Runs:
             defaults = Defaults.infer(like, self._data[0])
             data = run_folder.describe(like, defaults, *self._data)["data"]
             for stored in self._stored.values():
-                if stored["data"] == data and start.items() <= stored["settings"].items():
+                is_alike = all(stored["settings"].get(name) == x for name, x in start.items())
+                if stored["data"] == data and is_alike:
                     defaults = Defaults(**stored["defaults"])
             self._defaults[key] = defaults
         return self._defaults[key]
