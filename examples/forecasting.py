@@ -28,7 +28,7 @@ parser.add_argument("--time-column", help="its column of times (default: its one
 parser.add_argument("--targets", nargs="+", help="its columns to forecast (default: all)")
 parser.add_argument("--context", type=int, default=48, help="steps to read (default: 48)")
 parser.add_argument("--horizon", type=int, default=96, help="steps to predict (default: 96)")
-parser.add_argument("--steps", type=int, default=1000, help="batches for each way (default: 1000)")
+parser.add_argument("--steps", type=int, help="batches for each way (default: as suits the data)")
 parser.add_argument("--plot", default="forecast.png", help="where to draw the last forecast")
 args = parser.parse_args()
 
@@ -67,7 +67,9 @@ def compare(series):
         model.make_dataset(test)  # A held-out part that is too short is refused before training.
         print(f"Training: {name.lower()}", flush=True)
         model.compile()
-        callbacks = [ss_keras.ScheduledSampling(schedule), ss_keras.RunLength(steps=args.steps)]
+        callbacks = [ss_keras.ScheduledSampling(schedule)]
+        if args.steps is not None:
+            callbacks.append(ss_keras.RunLength(steps=args.steps))
         model.fit(model.make_dataset(train), callbacks=callbacks, verbose=0)
         results[name] = ss_keras.diagnose(model, test)
 
@@ -76,8 +78,10 @@ def compare(series):
     for label, key in (("Forecasting", "free_running"), ("Fed the true values", "teacher_forced")):
         print(f"{label:24}" + "".join(f"{found[key]:17.5f}" for found in results.values()))
     print(f"Repeating the last value scores {results['Scheduled']['last_value']:.5f}.")
+    if len(series) - cut >= args.horizon:
+        print(f"\nThe scheduled model's backtest\n{ss_keras.backtest(model, series)}\n")
     ss_keras.plots.forecast(model, test).savefig(args.plot)
-    print(f"{args.plot} shows the scheduled model's last forecast against the truth.")
+    print(f"{args.plot} shows the scheduled model's last forecast and interval against the truth.")
 
 
 try:

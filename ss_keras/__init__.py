@@ -43,7 +43,7 @@ if not _is_the_command():
     from ss_keras.errors import InputError as InputError
     from ss_keras.features.encoder_decoder import EncoderDecoder as EncoderDecoder
     from ss_keras.flags import SamplingFlags as SamplingFlags
-    from ss_keras.forecasting.forecaster import Forecaster as Forecaster
+    from ss_keras.forecasting.public import *  # noqa: F403
     from ss_keras.layers.attention import Attention as Attention
     from ss_keras.ops.cpu_tuning import tune_for_cpu as tune_for_cpu
     from ss_keras.retrofit.two_pass import TwoPass as TwoPass

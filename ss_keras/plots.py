@@ -77,11 +77,11 @@ def attention(model: Aligns, text: str) -> "Figure":
 def forecast(
     model: Forecasts, series: Any, *, start: int | None = None, targets: Any = None
 ) -> "Figure":
-    """A free-running forecast against the truth, after the context that it started from.
+    """A free-running forecast and its interval against the truth, after their context.
 
     Args:
         model: A trained `Forecaster`.
-        series: One series, `[time]` or `[time, columns]`, of at least `context + horizon` steps.
+        series: One series, `[time]` or `[time, columns]`, of more than `horizon` steps.
         start: The step of `series`, from 0, that is forecast first. By default the forecast ends
             where the series does.
         targets: A list of the targets to draw. By default the first eight.
@@ -94,10 +94,12 @@ def forecast(
     lines = model.against_truth(series, start, targets)
     figure = _figure(9, 1 + 2 * len(lines))
     panels = figure.subplots(len(lines), sharex=True, squeeze=False)[:, 0]
-    for axes, (name, (truth, predicted)) in zip(panels, lines.items(), strict=True):
+    for axes, (name, (truth, predicted, *interval)) in zip(panels, lines.items(), strict=True):
         steps = np.arange(1 - len(truth), 1) + len(predicted)
         axes.plot(steps, truth, ".-", color="0.4", ms=3, label="truth")
         axes.plot(steps[steps > 0], predicted, ".-", ms=3, label="forecast")
+        if interval:
+            axes.fill_between(steps[steps > 0], *interval, alpha=0.2, lw=0, label="80% interval")
         axes.axvline(0.5, color="0.8")
         axes.set_ylabel(name if isinstance(name, str) else f"channel {name}", parse_math=False)
     panels[0].legend()

@@ -25,7 +25,7 @@ INTERNAL = {
     "Checkpoint": "plan save stage subject",
     "Corpus": "fingerprint sample summary",
     "EncoderDecoder": f"{OF_TOKENS} example_length from_states max_source_length suppressed_ids",
-    "Forecaster": f"{OF_SERVED} against_truth",
+    "Forecaster": f"{OF_SERVED} against_truth forecast_windows training_record",
     "RunLength": "plan stage",
     "SamplingFlags": """count_tensor drop_left_probability expect_values note_left_probability
         reset_counts step_key""",

@@ -1,1 +1,1 @@
-"""Forecasts of real values: `Forecaster`, its series and its signature."""
+"""Forecasts of real values: `Forecaster`, its series and its signatures."""

@@ -79,7 +79,7 @@ def read_times(frame: Any, column: str | None, what: str, interval: Interval | N
     if times.has_duplicates:
         raise InputError(
             f"The time {times[times.duplicated()][0]} is repeated in {what}. Keep one row for "
-            "each time, and pass several series as a list of data frames."
+            "each time, and name the column that tells several series apart as `id_column`."
         )
     if not times.is_monotonic_increasing:
         row = int(np.argmax(times[1:] < times[:-1]))

@@ -28,18 +28,29 @@ def moments(columns: Iterable[np.ndarray]) -> np.ndarray:
     return np.transpose(found)
 
 
+def mean_change(column: np.ndarray, lag: int) -> float:
+    """The mean absolute change over `lag` steps, which is the unit of MASE. 0 if none is known."""
+    changes = column[lag:] - column[:-lag]
+    np.abs(changes, out=changes)
+    return changes.mean(where=is_known) if (is_known := ~np.isnan(changes)).any() else 0.0
+
+
 def statistics(series: Sequence[np.ndarray], columns: Columns) -> np.ndarray:
-    """The mean, deviation, least and greatest of each column's usual values, `[4, columns]`."""
-    found = np.zeros((4, len(columns.names)))
+    """The mean, deviation, least and greatest of each column without its outliers: `[5, columns]`.
+
+    The last row is 1 for a column that has no negative value.
+    """
+    found = np.zeros((5, len(columns.names)))
     for place in columns.places(columns.targets + columns.past_inputs + columns.future_inputs):
-        values = np.concatenate([_usual(part[:, place]) for part in series])
+        values = np.concatenate([_typical(part[:, place]) for part in series])
         if not len(values):
             raise InputError(f"The column {columns.names[place]!r} has no values. Leave it out.")
-        found[:, place] = *moments([values])[:, 0], values.min(), values.max()
+        is_nonnegative = not any((part[:, place] < 0).any() for part in series)
+        found[:, place] = *moments([values])[:, 0], values.min(), values.max(), is_nonnegative
     return found
 
 
-def _usual(column: np.ndarray) -> np.ndarray:
+def _typical(column: np.ndarray) -> np.ndarray:
     """Without gaps, outliers, or a stretch at a level that the series has left far behind.
 
     Spikes that come in over 5% of the blocks are the series' nature, and stay.

@@ -1,50 +1,28 @@
 """The network of a `Forecaster`: one cell that reads the context, and goes on as the decoder."""
 
-import math
-from typing import Any, Literal
+from typing import Any
 
 import keras
 import tensorflow as tf
 
-from ss_keras.errors import InputError, check_number
+from ss_keras.errors import InputError
 from ss_keras.flags import SamplingFlags
+from ss_keras.forecasting import seasons
+from ss_keras.forecasting.intervals import Intervals
+from ss_keras.forecasting.linear_path import LinearPath
+from ss_keras.forecasting.options import ForecastOptions
 from ss_keras.forecasting.scaling import Scaling, WindowScale
 from ss_keras.forecasting.series import Columns
 from ss_keras.layers.rnn_cells import GRUCell, LSTMCell
 from ss_keras.ops import randomness
 from ss_keras.ops.scan import scan
 from ss_keras.ops.tensors import swap_time_and_batch
-from ss_keras.ops.weights import read, recomputed_products
-from ss_keras.options import Count, Rate, checked_options
-from ss_keras.value_cell import ScheduledSamplingValueCell
+from ss_keras.ops.weights import loop_invariant, read, recomputed_products
+from ss_keras.value_cell import ScheduledSamplingValueCell, choose_value
 
 _CELLS = {"gru": GRUCell, "lstm": LSTMCell}
 _CHANNEL_DIM = 4
-
-
-@checked_options
-class ForecastOptions:
-    """The shape of a `Forecaster`, whose `from_series` describes each field."""
-
-    context: Count
-    horizon: Count
-    units: Count = 48
-    cell_type: Literal["gru", "lstm"] = "gru"
-    values_per_step: Count = 1
-    mix_channels: bool = False
-    window_scaling: Literal["standardize", "center", "none"] = "standardize"
-    dropout: Rate = 0.0
-
-    def __post_init__(self) -> None:
-        check_number("values_per_step", self.values_per_step, high=self.context, whole=True)
-
-    @property
-    def context_steps(self) -> int:
-        return math.ceil(self.context / self.values_per_step)
-
-    @property
-    def decoder_steps(self) -> int:
-        return math.ceil(self.horizon / self.values_per_step)
+_UNDATED_SHARE = 0.1  # of the training windows, so that a history without times is forecast too
 
 
 class ForecastNetwork(keras.layers.Layer):
@@ -52,6 +30,9 @@ class ForecastNetwork(keras.layers.Layer):
 
     Unless the channels are mixed, each target of each window is a sequence of its own, and all
     share the weights. The cell is then told which target it has by a learned vector.
+
+    The state keeps the last `context` values that were fed, true or predicted. The linear path
+    predicts from them, and the cell corrects it, knowing that prediction and the last season.
     """
 
     def __init__(
@@ -61,7 +42,7 @@ class ForecastNetwork(keras.layers.Layer):
         self.columns, self.options, num_targets = columns, options, len(columns.targets)
         self.sequences_per_window = 1 if options.mix_channels else num_targets
         self._channels = num_targets // self.sequences_per_window
-        self.scaling = Scaling(len(columns.names), name="scaling")
+        self.scaling = Scaling(len(columns.names), options.is_format_1, name="scaling")
         inner = _CELLS[options.cell_type](options.units, dtype=self.dtype_policy, name="recurrent")
         value_dim = self._channels * options.values_per_step
         self.cell = ScheduledSamplingValueCell(
@@ -72,18 +53,30 @@ class ForecastNetwork(keras.layers.Layer):
         if self.sequences_per_window > 1:
             self.channel_vectors = self.add_weight((num_targets, _CHANNEL_DIM), name="channels")
             known_dim += _CHANNEL_DIM
+        if not options.is_format_1:
+            known_dim += (
+                2 * value_dim + self._channels + seasons.num_calendar_features(options.calendar)
+            )
         self.cell.build((None, value_dim + known_dim + 1))
-        for index, weight in enumerate(w for w in self.weights if len(w.shape) == 2):
+        for index, weight in enumerate(w for w in self.trainable_weights if len(w.shape) == 2):
             draw = keras.initializers.GlorotUniform(seed=(seed * 1000 + index) % 2**31)
             weight.assign(draw(weight.shape))
+        if not options.is_format_1:
+            self.cell.output_kernel.assign(self.cell.output_kernel * 0.01)
+            self.linear = LinearPath(options, dtype=self.dtype_policy, name="linear")
+            self.intervals = Intervals(name="intervals")
         self.built = True
 
     @property
-    def input_shapes(self) -> dict[str, tuple[int, int]]:
-        """The steps and the columns of each input."""
-        shapes = {"history": (self.options.context, len(self.columns.names))}
+    def input_shapes(self) -> dict[str, tuple[int, ...]]:
+        """That of each input, after its rows."""
+        shapes: dict[str, tuple[int, ...]] = {
+            "history": (self.options.context, len(self.columns.names))
+        }
         if self.columns.future_inputs:
             shapes["future_inputs"] = (self.options.horizon, len(self.columns.future_inputs))
+        if self.options.calendar:
+            shapes["times"] = (self.options.horizon,)
         return shapes
 
     def read_inputs(
@@ -91,12 +84,18 @@ class ForecastNetwork(keras.layers.Layer):
     ) -> dict[str, tf.Tensor]:
         """What `unroll` takes. The truth is dropped, unless training brings its flags layer."""
         inputs = inputs if isinstance(inputs, dict) else {"history": inputs}
+        if "times" not in inputs and self.options.calendar:
+            history = _shaped("history", inputs.get("history"), self.input_shapes["history"])
+            inputs = {**inputs, "times": self._unknown(history)[:, :, 0]}
         x = {k: _shaped(k, inputs.get(k), shape) for k, shape in self.input_shapes.items()}
         if sampling_flags is not None:
             unknown = self._unknown(tf.gather(x["history"], self._targets, axis=2))
             x["truth"] = self.read_targets(inputs.get("truth", unknown))
             steps = tf.zeros([tf.shape(x["truth"])[0], self.options.decoder_steps, 1])
             x["flags"] = sampling_flags(steps, inputs.get("flags"), training=True)
+            if "times" in x:
+                is_undated = x["times"][:, :1] * 2**0.5 % 1 < _UNDATED_SHARE
+                x["times"] = tf.where(is_undated, unknown[:, :, 0], x["times"])
         return x
 
     def read_targets(self, y: Any) -> tf.Tensor:
@@ -107,36 +106,54 @@ class ForecastNetwork(keras.layers.Layer):
         return self.scaling.standardize(targets, self._targets)
 
     def for_training(
-        self, x: dict[str, tf.Tensor], truth: tf.Tensor, forecast: tf.Tensor
+        self, x: dict[str, tf.Tensor], *pair: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """The truth and the forecast for `x`, as a training loss compares them."""
-        frame = self._frame(x)
-        return self.scaling.for_training(truth, forecast, self._targets, frame, x.get("moments"))
+        mean = tf.gather(read(self.scaling.mean.value), self._targets)
+        if (moments := self._moments(x)) is not None:
+            mean = tf.where(moments[:, 1:2] > 0, moments[:, :1], mean)
+        unit = self.loss_unit(x, self.scale_of(x))
+        return self.scaling.for_training(*((values - mean) / unit for values in pair))
 
-    def _frame(self, x: dict[str, tf.Tensor]) -> WindowScale:
+    def loss_unit(self, x: dict[str, Any], scale: WindowScale) -> tf.Tensor:
+        return self.scaling.loss_unit(self._targets, scale, self._moments(x))
+
+    def _moments(self, x: dict[str, Any]) -> Any:
+        # Unless each window is scaled, the network could not tell a small series from a large one.
+        return x.get("moments") if self.options.window_scaling == "standardize" else None
+
+    def scale_of(self, x: dict[str, Any]) -> WindowScale:
         context = tf.gather(x["history"], self._targets, axis=2)
-        return self.scaling.frame(context, self._targets, self.options.window_scaling)
+        return self.scaling.of_windows(context, self._targets, self.options.window_scaling)
 
     @property
     def _targets(self) -> list[int]:
         return self.columns.places(self.columns.targets)
 
-    def unroll(self, x: dict[str, tf.Tensor], key: tf.Tensor | None = None) -> tf.Tensor:
+    def unroll(
+        self, x: dict[str, tf.Tensor], training: bool = False, key: tf.Tensor | None = None
+    ) -> tf.Tensor:
         """The forecast, float64 `[batch, horizon, targets]`.
 
         Args:
-            x: Float64 `"history"`, `[batch, context, columns]`, and `"future_inputs"` if there
-                are any. With `"truth"`, `[batch, horizon, targets]`, come its `"flags"`,
-                `[batch, decoder_steps]`. Without it, the decoder runs free.
+            x: The float64 inputs of `input_shapes`. With `"truth"`, `[batch, horizon, targets]`,
+                come its `"flags"`, `[batch, decoder_steps]`. Without it, the decoder runs free.
+            training: Adds the cell's whole correction, and lets any forecast be negative.
             key: Fixes the dropout of a training step. With None there is none.
         """
-        options, frame = self.options, self._frame(x)
-        truth = self._unknown(frame.context)
-        if "truth" in x:
-            truth = self.scaling.fed(frame.scale(x["truth"]), self._targets)
+        options, scale = self.options, self.scale_of(x)
+        context = scale.scale(scale.context)
+        truth = (
+            self.scaling.fed(scale.scale(x["truth"])) if "truth" in x else self._unknown(context)
+        )
+        # Before the first value there is nothing to predict a gap from.
+        is_early = tf.cumsum(tf.cast(tf.math.is_finite(context), tf.float64), 1) == 0
+        if not options.is_format_1:
+            context = tf.where(is_early, seasons.without_gaps(context, options.season), context)
         # Each step is fed the values before those that it predicts, so the last are never fed.
-        values = self._by_step(tf.concat([frame.scale(frame.context), truth], 1), float("nan"))[:-1]
-        values = self._to_sequences(values)
+        values = self._to_sequences(
+            self._by_step(tf.concat([context, truth], 1), float("nan"))[:-1]
+        )
         flags = tf.zeros_like(values[:, :, :1])
         if "truth" in x:
             drawn = tf.pad(tf.transpose(x["flags"]), [[options.context_steps - 1, 0], [0, 0]])
@@ -146,27 +163,75 @@ class ForecastNetwork(keras.layers.Layer):
             mask = randomness.dropout_mask(
                 [rows, options.units], options.dropout, key, values.dtype
             )
+        inputs = [values, self._known(x, scale, is_early), flags]
+        first = self.cell.get_initial_state(rows)
+        if not options.is_format_1:
+            inputs += self._for_linear_path(x, scale)
+            first.append(tf.zeros([rows * self._channels, options.context], values.dtype))
 
-        def step(inputs: tuple[tf.Tensor, tf.Tensor, tf.Tensor], states: list) -> tuple:
+        def step(inputs: Any, states: list) -> tuple:
             with recomputed_products():
-                return self.cell.step(*inputs, states, dropout_mask=mask)
+                if options.is_format_1:
+                    return self.cell.step(inputs[0], inputs[1], inputs[2], states, False, mask)
+                return self._step(inputs, states, training, mask)
 
-        inputs, first = (values, self._known(x, frame), flags), self.cell.get_initial_state(rows)
         predictions = scan(step, first, inputs, fast_gradient=key is not None)
-        return frame.unscale(self._from_sequences(predictions[options.context_steps - 1 :]))
+        forecast = scale.unscale(self._from_sequences(predictions[options.context_steps - 1 :]))
+        return forecast if training else tf.where(forecast < scale.floor, scale.floor, forecast)
 
-    def forecast(self, x: dict[str, tf.Tensor]) -> tf.Tensor:
-        """`unroll` for a caller. A target that has no value to be forecast from gets NaN."""
+    def _step(self, inputs: list[tf.Tensor], states: list, training: bool, mask: Any) -> tuple:
+        """The states are those of the cell, and then the recent values, a row for each channel."""
+        (truth, known, flag, anchor, calendar), options = inputs, self.options
+        size, value = options.values_per_step, choose_value(flag, states[0], truth)
+        recent = tf.concat([states[-1][:, size:], tf.reshape(value, [-1, size])], 1)
+        linear = self.linear.predict(
+            recent, tf.reshape(anchor, [-1, 1]), tf.repeat(calendar, self._channels, 0)
+        )
+        season = tf.tile(recent[:, -options.season :][:, :size], [1, -(-size // options.season)])
+        linear, season = (
+            tf.reshape(x, [-1, self.cell.value_dim]) for x in (linear, season[:, :size])
+        )
+        known = tf.concat([known, linear, season, calendar], 1)
+        correction, (_, *inner) = self.cell.step(truth, known, flag, states[:-1], dropout_mask=mask)
+        if not training:
+            correction *= loop_invariant(self.linear.correction, correction.dtype)
+        return linear + correction, [linear + correction, *inner, recent]
+
+    def _for_linear_path(self, x: dict[str, tf.Tensor], scale: WindowScale) -> list[tf.Tensor]:
+        """Each step's anchor, and in the horizon the calendar of the first time it predicts."""
+        options = self.options
+        times = x["times"] if options.calendar else self._unknown(scale.level)[:, :, 0]
+        calendar = seasons.calendar_features(
+            tf.transpose(times[:, :: options.values_per_step]), options.calendar
+        )
+        calendar = tf.pad(calendar, [[options.context_steps - 1, 0], [0, 0], [0, 0]])
+        anchor = tf.tile(self._to_sequences(scale.anchor[None]), [calendar.shape[0], 1, 1])
+        return [anchor, self._for_each_sequence(tf.cast(calendar, anchor.dtype))]
+
+    def forecast(self, x: dict[str, tf.Tensor], levels: tuple[float, ...] = ()) -> tf.Tensor:
+        """`[batch, horizon, targets, 1 + levels]`: the forecast, and then its quantiles.
+
+        A target that has no value to be forecast from gets NaN.
+        """
         is_known = tf.math.is_finite(tf.gather(x["history"], self._targets, axis=2))
         has_any = tf.reduce_any(is_known, [1, 2] if self.options.mix_channels else 1, keepdims=True)
-        return tf.where(has_any, self.unroll(x), tf.constant(float("nan"), tf.float64))
+        found = self.unroll(x)[..., None]
+        if levels:
+            quantiles = self.intervals.quantiles(
+                found, self.scale_of(x), self.options.season, levels
+            )
+            found = tf.concat([found, quantiles], -1)
+        return tf.where(has_any[..., None], found, tf.constant(float("nan"), tf.float64))
 
-    def _known(self, x: dict[str, tf.Tensor], frame: WindowScale) -> tf.Tensor:
+    def _known(self, x: dict[str, tf.Tensor], scale: WindowScale, is_early: tf.Tensor) -> tf.Tensor:
         """What each step is given beside the previous value: `[steps, sequences, known_dim]`."""
-        fixed = self._to_sequences(tf.concat([frame.level, frame.spread], 1)[None])
+        hints = [scale.level, scale.spread]
+        if not self.options.is_format_1:
+            hints.append(tf.reduce_mean(tf.cast(is_early, tf.float64), 1, keepdims=True))
+        fixed = self._to_sequences(tf.concat(hints, 1)[None])
         if self.sequences_per_window > 1:
             vectors = read(self.channel_vectors, fixed.dtype)[None]
-            fixed = tf.concat([fixed, tf.tile(vectors, [1, tf.shape(frame.level)[0], 1])], -1)
+            fixed = tf.concat([fixed, tf.tile(vectors, [1, tf.shape(scale.level)[0], 1])], -1)
         parts = [
             tf.tile(fixed, [self.options.context_steps + self.options.decoder_steps - 1, 1, 1])
         ]
@@ -221,11 +286,11 @@ def _reshaped(x: tf.Tensor, kept_axes: int, rest: list[int]) -> tf.Tensor:
     return tf.reshape(x, [*(x.shape[i] or tf.shape(x)[i] for i in range(kept_axes)), *rest])
 
 
-def _shaped(name: str, x: Any, shape: tuple[int, int]) -> tf.Tensor:
+def _shaped(name: str, x: Any, shape: tuple[int, ...]) -> tf.Tensor:
     x = None if x is None else keras.ops.convert_to_tensor(x, "float64")
     if x is None or not x.shape.is_compatible_with([None, *shape]):
         raise InputError(
-            f"Wrong shape: `{name}` must be [batch, {shape[0]}, {shape[1]}]. "
+            f"Wrong shape: `{name}` must be [batch, {str(list(shape))[1:]}. "
             f"Received: {None if x is None else x.shape}"
         )
     return tf.ensure_shape(x, [None, *shape])

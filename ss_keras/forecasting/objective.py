@@ -15,8 +15,8 @@ from ss_keras.training.step import Batch, Totals
 class ValueObjective:
     """The squared error, or the user's `loss`, on values standardised by the training series.
 
-    In a training step, each series is standardised by its own moments, and no window or outlier
-    may drown the others: see `Scaling.for_training`.
+    In a training step, each window has a unit in which it cannot drown the others, and the steps
+    that are held back do not count. The default loss is then the root of each window's mean.
 
     Losses and metrics get each value as a position of its own, `[batch, horizon * targets, 1]`,
     so that one can be left out without its neighbours.
@@ -33,6 +33,7 @@ class ValueObjective:
         self, network: ForecastNetwork, sampling_flags: SamplingFlags, loss: Any = None
     ) -> None:
         self._network, self._sampling_flags = network, sampling_flags
+        self._takes_root = loss is None and not network.options.is_format_1
         loss = keras.losses.get(loss or "mean_squared_error")
         self._loss = loss.call if isinstance(loss, keras.losses.Loss) else loss
 
@@ -45,14 +46,11 @@ class ValueObjective:
             )
         y, flags = self._network.read_targets(y), self._sampling_flags if training else None
         x = self._network.read_inputs({"truth": y, **given}, flags)
-        # Unless each window is scaled, the network could not tell a small series from a large one.
-        if (
-            training
-            and "moments" in given
-            and self._network.options.window_scaling == "standardize"
-        ):
-            x["moments"] = tf.cast(given["moments"], tf.float64)
         is_known = tf.math.is_finite(y)
+        if training and "moments" in given:
+            x["moments"] = tf.cast(given["moments"], tf.float64)
+        if training and "held_back" in given and not self._network.options.is_format_1:
+            is_known &= tf.equal(given["held_back"], 0)[:, :, None]
         all_weights = tf.cast(is_known, tf.float32)
         if weights is not None:
             axes = (..., *[None] * (3 - weights.shape.rank))
@@ -61,7 +59,7 @@ class ValueObjective:
         return Batch(x, _positions(y), _positions(all_weights)[:, :, 0])
 
     def totals(self, batch: Batch, key: tf.Tensor | None) -> tuple[Totals, Callable[[], tf.Tensor]]:
-        forecast = self._network.unroll(batch.x, key)
+        forecast = self._network.unroll(batch.x, key is not None, key)
         y, is_counted = tf.reshape(batch.y, tf.shape(forecast)), tf.not_equal(batch.weights, 0)
         if key is None:
             pair = self._network.standardize(y), self._network.standardize(forecast)
@@ -75,8 +73,11 @@ class ValueObjective:
                 "`loss` must give a number for each value, as Keras's mean_absolute_error does: "
                 f"[batch, values] from two of [batch, values, 1]. Received: {losses.shape}"
             )
-        loss = tf.reduce_sum(tf.reshape(losses, tf.shape(batch.weights)) * batch.weights)
-        return Totals(loss), lambda: keras.ops.where(
+        losses, weights = (tf.reshape(x, tf.shape(forecast)) for x in (losses, batch.weights))
+        loss, weights = tf.reduce_sum(losses * weights, 1), tf.reduce_sum(weights, 1)
+        if self._takes_root and key is not None:
+            loss = weights * tf.sqrt(tf.math.divide_no_nan(loss, weights) + 1e-8)
+        return Totals(tf.reduce_sum(loss)), lambda: keras.ops.where(
             is_counted[:, :, None], _positions(forecast), batch.y
         )
 

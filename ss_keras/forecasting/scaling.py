@@ -19,7 +19,7 @@ _LARGEST_VALUE, _LARGEST_TO_SQUARE, _LARGEST_INPUT = 1e300, 1e100, 1e4
 _TAIL, _FENCE, _SHORT = 0.05, 3.0, 24
 _NEW_LEVEL = 3  # A context that ends in so many outliers has changed its level.
 _JUMP = 20  # Spreads from its context, beyond which a horizon needs a unit of another size.
-_LOSS_UNIT_RATIO = 3  # The unit of a window's loss is within this factor of the window's own.
+_LOSS_UNIT_RATIO = 3  # The unit of a window's loss is within this factor of the window's.
 _LARGEST_ERROR = 10  # In units of the loss. A larger error counts for less, the larger it is.
 _LARGEST_FED = 30  # In a window's units. A true value beyond it is not fed.
 
@@ -32,6 +32,8 @@ class WindowScale(NamedTuple):
     unit: tf.Tensor  # likewise
     level: tf.Tensor  # the context's mean and its spread, which the scaled values no longer show
     spread: tf.Tensor
+    anchor: tf.Tensor  # the training mean, scaled; NaN where the window is far from all of training
+    floor: tf.Tensor  # 0 for a target that has never been negative, and otherwise minus infinity
 
     def scale(self, values: tf.Tensor) -> tf.Tensor:
         """NaN stays NaN, and marks a gap."""
@@ -45,34 +47,33 @@ class WindowScale(NamedTuple):
 class _Seen(NamedTuple):
     """What the training windows showed of each column. Each field is `[columns]`."""
 
-    is_adapted: Any  # 0 for weights of format 1, which keep that format's scaling
+    is_nonnegative: Any
     lowest: Any  # of an input's values or a target's levels, standardised
     highest: Any
     least_spread: Any  # of a context, in deviations
     most_spread: Any
-    fence: Any  # how far from its bulk a usual context reaches, where it has spikes as a rule
-    calm_level: Any  # the usual mean of the calm contexts that a jump often follows
+    fence: Any  # how far from its bulk a typical context reaches, where it has spikes as a rule
+    calm_level: Any  # the median mean of the calm contexts that a jump often follows
     calm_range: Any  # how far from it their means lie
     calm_spread: Any  # the most that they have
-    calm_unit: Any  # their unit, since their own spread could not express the jump
+    calm_unit: Any  # their unit, since their spread could not express the jump
 
 
 class Scaling(keras.layers.Layer):
     """Scales a window's targets by its own context, and its inputs by the training series."""
 
-    def __init__(self, num_columns: int, **kwargs: Any) -> None:
+    def __init__(self, num_columns: int, is_format_1: bool, **kwargs: Any) -> None:
         super().__init__(dtype="float64", **kwargs)
         self.mean = self.add_weight((num_columns,), "zeros", trainable=False, name="mean")
         self.deviation = self.add_weight((num_columns,), "ones", trainable=False, name="deviation")
-        self.least_deviation = self.add_weight(  # Only format 1 reads it.
-            (num_columns,), "ones", trainable=False, name="least_deviation"
-        )
-        shape = (len(_Seen._fields), num_columns)
-        self._seen = self.add_weight(shape, "zeros", trainable=False, name="seen")
-        self.built = True
-
-    def load_own_variables(self, store: Any) -> None:
-        super().load_own_variables({"3": np.zeros(self._seen.shape), **store})
+        if is_format_1:
+            self.least_deviation = self.add_weight(
+                (num_columns,), "ones", trainable=False, name="least_deviation"
+            )
+        else:
+            shape = (len(_Seen._fields), num_columns)
+            self._seen = self.add_weight(shape, "zeros", trainable=False, name="seen")
+        self._is_format_1, self.built = is_format_1, True
 
     def adapt(
         self, statistics: np.ndarray, x: np.ndarray, y: np.ndarray, targets: list[int], size: int
@@ -80,15 +81,15 @@ class Scaling(keras.layers.Layer):
         """Takes its weights from the training series.
 
         Args:
-            statistics: Each column's mean, deviation, least and greatest value.
+            statistics: What `moments.statistics` gives.
             x: The targets' contexts in a sample of the windows.
             y: Their horizons.
             targets: Where the targets stand among the columns.
             size: How many windows there are in all.
         """
-        mean, deviation, *extremes = statistics
+        mean, deviation, *extremes, is_nonnegative = statistics
         seen = _Seen(*np.zeros(self._seen.shape))
-        seen.is_adapted[:] = 1
+        seen.is_nonnegative[:] = is_nonnegative
         seen.lowest[:], seen.highest[:] = _ratio(extremes - mean, deviation)
         seen.fence[targets] = 2 * _quantile(np.max(_reach(tf.constant(x)), 1), 0.5)
         level, spread = map(np.array, _moments(_without_outliers(x, seen.fence[targets])))
@@ -110,38 +111,39 @@ class Scaling(keras.layers.Layer):
             (seen.calm_unit, np.where(is_jump, moved / 4, np.nan), 0.5),
         ):
             field[targets] = _quantile(values[:, 0], share)
-        self.set_weights([mean, deviation, deviation, np.stack(seen)])
+        self.set_weights([mean, deviation, np.stack(seen)])
 
-    def _read(self, places: list[int]) -> tuple[tf.Tensor, tf.Tensor, _Seen]:
-        weights = (self.mean, self.deviation, self._seen)
-        mean, deviation, seen = (tf.gather(read(x.value), places, axis=-1) for x in weights)
-        return mean, deviation, _Seen(*tf.unstack(seen))
+    def _read(self, places: list[int]) -> tuple[tf.Tensor, tf.Tensor, Any]:
+        """The last is what training has seen, which for format 1 is only the least deviation."""
+        mean, deviation, seen = (tf.gather(read(x.value), places, axis=-1) for x in self.weights)
+        return mean, deviation, seen if self._is_format_1 else _Seen(*tf.unstack(seen))
 
     def standardize(self, values: tf.Tensor, places: list[int]) -> tf.Tensor:
         """`[batch, time, columns]` at these places. A constant column keeps its units."""
         mean, deviation, _ = self._read(places)
         return (values - mean) / _positive(deviation)
 
-    def for_training(
-        self, truth: tf.Tensor, forecast: tf.Tensor, places: list[int], frame: WindowScale, own: Any
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Both standardised for a training loss, in which no window or value drowns the others.
+    def loss_unit(self, places: list[int], scale: WindowScale, moments: Any) -> tf.Tensor:
+        """The unit of each window's training loss, in which no window drowns the others.
 
-        `own` is None, or the mean and the deviation of each row's series, `[batch, 2, columns]`.
+        `moments` is None, or those of each row's series as a batch has them, `[batch, 3, columns]`.
         """
-        mean, deviation, seen = self._read(places)
-        if own is not None:
-            varies = own[:, 1:] > 0
-            mean = tf.where(varies, own[:, :1], mean)
-            deviation = tf.where(varies, own[:, 1:], deviation)
-        near = tf.minimum(deviation, frame.unit * _LOSS_UNIT_RATIO)
-        near = tf.maximum(near, frame.unit / _LOSS_UNIT_RATIO)
-        unit = _positive(tf.where((seen.is_adapted > 0) & (near > 0), near, deviation))
-        truth, forecast = (truth - mean) / unit, (forecast - mean) / unit
+        unit = self._read(places)[1]
+        if moments is not None:
+            size = moments[:, 1:2] if self._is_format_1 else moments[:, -1:]
+            unit = tf.where(size > 0, size, unit)
+        near = tf.maximum(
+            tf.minimum(unit, scale.unit * _LOSS_UNIT_RATIO), scale.unit / _LOSS_UNIT_RATIO
+        )
+        return _positive(unit if self._is_format_1 else tf.where(near > 0, near, unit))
+
+    def for_training(self, truth: tf.Tensor, forecast: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Both in units of the loss, with a truth that is far off brought near."""
+        if self._is_format_1:
+            return truth, forecast
         error = truth - forecast
         nearer = tf.stop_gradient(forecast + _LARGEST_ERROR**2 / error)
-        is_far = (seen.is_adapted > 0) & (abs(error) > _LARGEST_ERROR)
-        return tf.where(is_far, nearer, truth), forecast
+        return tf.where(abs(error) > _LARGEST_ERROR, nearer, truth), forecast
 
     def features(self, values: tf.Tensor, places: list[int]) -> tf.Tensor:
         """Inputs `[batch, time, columns]` as twice the columns: each value, and if it is missing.
@@ -152,58 +154,63 @@ class Scaling(keras.layers.Layer):
         mean, deviation, seen = self._read(places)
         is_known = tf.math.is_finite(values)
         scaled = tf.math.divide_no_nan(tf.where(is_known, values, mean) - mean, deviation)
-        scaled, width = _bounded(scaled, _LARGEST_INPUT), seen.highest - seen.lowest
-        is_far = tf.maximum(scaled - seen.highest, seen.lowest - scaled) > _FENCE * width
-        is_spike = is_far & (
-            _count(is_far) < tf.minimum(_count(is_known) / 2, _most_spikes(values))
-        )
-        near = tf.where(is_spike, _average(scaled, is_known & ~is_far), scaled)
-        near = tf.clip_by_value(near, seen.lowest - width / 2, seen.highest + width / 2)
-        scaled = tf.where(seen.is_adapted > 0, near, scaled)
+        scaled = _bounded(scaled, _LARGEST_INPUT)
+        if not self._is_format_1:
+            width = seen.highest - seen.lowest
+            is_far = tf.maximum(scaled - seen.highest, seen.lowest - scaled) > _FENCE * width
+            most = tf.minimum(_count(is_known) / 2, max(_NEW_LEVEL, _TAIL * values.shape[1]))
+            is_spike = is_far & (_count(is_far) < most)
+            scaled = tf.where(is_spike, average(scaled, is_known & ~is_far), scaled)
+            scaled = tf.clip_by_value(scaled, seen.lowest - width / 2, seen.highest + width / 2)
         return tf.concat([scaled, tf.cast(~is_known, tf.float64)], -1)
 
-    def frame(self, context: tf.Tensor, places: list[int], window_scaling: str) -> WindowScale:
+    def of_windows(self, context: tf.Tensor, places: list[int], window_scaling: str) -> WindowScale:
         """From the targets' context alone, `[batch, context, targets]`."""
         mean, deviation, seen = self._read(places)
-        is_adapted = seen.is_adapted > 0
         context = _gap_unless(tf.math.is_finite(context), _bounded(context, _LARGEST_VALUE))
-        context = tf.where(is_adapted, _without_outliers(context, seen.fence), context)
-        own_mean, own_spread = _moments(context)
-        is_empty = tf.math.is_nan(own_mean)
-        own_mean = tf.where(is_empty, mean, own_mean)
-        own_spread = tf.where(is_empty, tf.zeros_like(own_spread), own_spread)
+        context = context if self._is_format_1 else _without_outliers(context, seen.fence)
+        center, unit = _moments(context)
+        is_empty, ones = tf.math.is_nan(center), tf.ones_like(center)
+        center, unit = tf.where(is_empty, mean, center), tf.where(is_empty, 0 * ones, unit)
 
         def in_deviations(x: tf.Tensor) -> tf.Tensor:
             return _bounded(tf.math.divide_no_nan(x, deviation), _LARGEST_TO_SQUARE)
 
-        level, spread = in_deviations(own_mean - mean), in_deviations(own_spread)
-        least = 0.1 * in_deviations(tf.gather(read(self.least_deviation.value), places))
-        floored = tf.sqrt(spread**2 + least**2)  # The spread of format 1.
-        is_calm = abs(own_mean - seen.calm_level) <= seen.calm_range + own_spread
-        is_calm &= own_spread <= seen.calm_spread
-        unit = tf.where(is_calm, tf.maximum(own_spread, seen.calm_unit), own_spread)
-        unit = tf.where(is_adapted, tf.where(is_empty, deviation, unit), deviation * floored)
-        # The network has learned nothing of a level or a spread that training did not have.
-        level = tf.where(is_adapted, tf.clip_by_value(level, seen.lowest, seen.highest), level)
-        spread = tf.clip_by_value(spread, seen.least_spread, seen.most_spread)
-        spread, ones = tf.where(is_adapted, spread, floored), tf.ones_like(spread)
+        level, spread = in_deviations(center - mean), in_deviations(unit)
+        if self._is_format_1:
+            spread = tf.sqrt(spread**2 + (0.1 * in_deviations(seen)) ** 2)
+            unit, is_near, has_floor = deviation * spread, False, False
+        else:
+            is_calm = abs(center - seen.calm_level) <= seen.calm_range + unit
+            unit = tf.where(
+                is_calm & (unit <= seen.calm_spread), tf.maximum(unit, seen.calm_unit), unit
+            )
+            unit = tf.where(is_empty, deviation, unit)
+            # The network has learned nothing of a level or a spread that training did not have.
+            known_level = tf.clip_by_value(level, seen.lowest, seen.highest)
+            level, is_near = (
+                known_level,
+                abs(level - known_level) <= (seen.highest - seen.lowest) / 2,
+            )
+            spread = tf.clip_by_value(spread, seen.least_spread, seen.most_spread)
+            has_floor = (seen.is_nonnegative > 0) & (_count(context < 0) == 0)
+        center = mean * ones if window_scaling == "none" else center
+        unit = unit if window_scaling == "standardize" else deviation * ones
         return WindowScale(
-            context=context,
-            center=mean * ones if window_scaling == "none" else own_mean,
-            unit=unit if window_scaling == "standardize" else deviation * ones,
+            context,
+            center,
+            unit,
             level=2 * tf.tanh(level / 2),
             spread=2 * tf.tanh(tf.math.log(spread) / 2),
+            anchor=_gap_unless(
+                is_near, _bounded(tf.math.divide_no_nan(mean - center, unit), _LARGEST_INPUT)
+            ),
+            floor=tf.where(has_floor, 0 * ones, -np.inf * ones),
         )
 
-    def fed(self, truth: tf.Tensor, places: list[int]) -> tf.Tensor:
+    def fed(self, truth: tf.Tensor) -> tf.Tensor:
         """The scaled true future, with gaps in place of its outliers."""
-        return _gap_unless(
-            (self._read(places)[2].is_adapted == 0) | (abs(truth) < _LARGEST_FED), truth
-        )
-
-
-def _most_spikes(values: tf.Tensor) -> float:
-    return max(_NEW_LEVEL, _TAIL * values.shape[1])
+        return truth if self._is_format_1 else _gap_unless(abs(truth) < _LARGEST_FED, truth)
 
 
 def _reach(context: tf.Tensor) -> tf.Tensor:
@@ -235,10 +242,10 @@ def _moments(context: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     is_known = tf.math.is_finite(context)
     known = tf.where(is_known, context, tf.constant(-_LARGEST_VALUE, tf.float64))
     greatest = tf.reduce_max(known, 1, keepdims=True)
-    mean = greatest + _average(context - greatest, is_known)
+    mean = greatest + average(context - greatest, is_known)
     # Brought near 1 first: the square of a very large or small number is out of range.
-    size = _average(abs(context - mean), is_known)
-    spread = size * tf.sqrt(_average(tf.math.divide_no_nan(context - mean, size) ** 2, is_known))
+    size = average(abs(context - mean), is_known)
+    spread = size * tf.sqrt(average(tf.math.divide_no_nan(context - mean, size) ** 2, is_known))
     return _gap_unless(_count(is_known) > 0, mean), _gap_unless(_count(is_known) > 0, spread)
 
 
@@ -246,7 +253,7 @@ def _count(is_counted: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(tf.cast(is_counted, tf.float64), 1, keepdims=True)
 
 
-def _average(x: tf.Tensor, is_counted: tf.Tensor) -> tf.Tensor:
+def average(x: tf.Tensor, is_counted: tf.Tensor) -> tf.Tensor:
     shares = tf.math.divide_no_nan(tf.where(is_counted, x, tf.zeros_like(x)), _count(is_counted))
     return tf.reduce_sum(shares, 1, keepdims=True)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ss_keras.errors import InputError, did_you_mean, plain
 from ss_keras.forecasting.dates import TIME_NAME, find_time_column, read_times, spells_dates
-from ss_keras.forecasting.times import Interval
+from ss_keras.forecasting.times import Interval, local_seconds
 
 Name = str | int
 # Missing rows are filled in, so a stray date could otherwise ask for any amount of memory.
@@ -24,6 +24,8 @@ class Series(NamedTuple):
     values: np.ndarray  # float64 [time, columns]
     times: Any  # a pandas index of the rows that were given, or None
     name: str  # what a message calls it
+    given: Any  # the array or the data frame that it was read from
+    id: Any = None  # in a table of several series
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Columns:
         future_inputs: Those that are known ahead, and so are read in the horizon too.
         time_column: The column of a data frame that holds its times, if its index does not.
         interval: The time from one row to the next, if the training series had times.
+        id_column: The column of a data frame that tells its series apart.
     """
 
     names: tuple[Name, ...]
@@ -45,13 +48,22 @@ class Columns:
     future_inputs: tuple[Name, ...] = ()
     time_column: str | None = None
     interval: Interval | None = None
+    id_column: str | None = None
 
     @classmethod
     def choose(
-        cls, data: Any, targets: Any, past_inputs: Any, future_inputs: Any, time_column: Any
+        cls,
+        data: Any,
+        targets: Any,
+        past_inputs: Any,
+        future_inputs: Any,
+        time_column: Any,
+        id_column: Any = None,
     ) -> Self:
-        """The columns of `data`, one series or a list, from the arguments of `from_series`."""
-        parts = split(data, "the series")
+        """The columns of `data`, one series or several, from the arguments of `from_series`."""
+        if id_column is not None and not has_ids(data, id_column := str(id_column)):
+            raise InputError(f"`id_column` must name a column of one data frame: {id_column!r}.")
+        parts = {name: part for name, part, _ in split(data, "the series", id_column)}
         what, first = next(iter(parts.items()))
         frames = {name: _as_frame(x, name) for name, x in parts.items() if is_frame(x)}
         if is_frame(first):
@@ -81,7 +93,7 @@ class Columns:
             twice = next(name for name in used if used.count(name) > 1)
             raise InputError(f"The column {twice!r} is named twice. Give each column one role.")
         names = tuple(x for x in available if x in used or not is_frame(first))
-        columns = cls(names, targets, past, future, time_column)
+        columns = cls(names, targets, past, future, time_column, None, id_column)
         times = [columns._times(frame, name) for name, frame in frames.items()]
         times = [x for x in times if x is not None and len(x) > 1]
         return dataclasses.replace(columns, interval=Interval.of(times) if times else None)
@@ -118,23 +130,16 @@ class Columns:
                     "roles, or open a .keras file with `keras.saving.load_model`."
                 )
 
-    def read_all(self, data: Any, what: str, least: int, why: str) -> list[Series]:
-        """One series or a list of them. Each must have `least` steps, for the reason `why`."""
-        found = [self.read(part, name) for name, part in split(data, what).items()]
-        for series in found:
-            if len(series.values) < least:
-                hint = " A list holds whole series: make a list of rows into an array first."
-                raise InputError(
-                    f"Too short: {series.name} has {len(series.values):,} steps, and needs "
-                    f"{least:,} {why}.{hint if len(found) > len(series.values) else ''}"
-                )
-        return found
+    def read_all(self, data: Any, what: str, names: Sequence[Name] | None = None) -> list[Series]:
+        """One series, a list of them, or a table of them with ids."""
+        parts = split(data, what, self.id_column)
+        return [self.read(part, name, names)._replace(id=key) for name, part, key in parts]
 
     def read(self, data: Any, what: str, names: Sequence[Name] | None = None) -> Series:
         """One series. It has all the columns of a history, or else those in `names`."""
         names = self.names if names is None else names
         if not is_frame(data):
-            return Series(checked(_as_table(data, what), names, what), None, what)
+            return Series(checked(_as_table(data, what), names, what), None, what, data)
         frame = _as_frame(data, what)
         is_lone = data.ndim == 1 and len(names) == 1
         times = self._times(frame, what)
@@ -144,8 +149,8 @@ class Columns:
             values[:, index] = _column_values(frame.iloc[:, place], what)
         values = checked(values, names, what)
         if times is None or (len(times) < 2 and not self.interval):
-            return Series(values, times, what)
-        return Series(_filled(values, self.interval_of(times), times, what), times, what)
+            return Series(values, times, what, data)
+        return Series(_filled(values, self.interval_of(times), times, what), times, what, data)
 
     def frame_places(self, frame: Any, names: Sequence[Name], what: str) -> list[int]:
         """Where these columns stand in a data frame."""
@@ -178,6 +183,15 @@ class Columns:
     def interval_of(self, times: Any) -> Interval:
         return self.interval or Interval.of([times])
 
+    def clock(self, series: Series) -> np.ndarray:
+        """The `local_seconds` of each step, those that have no row included."""
+        if np.isnan(seconds := local_seconds(series.times, len(series.values))).any():
+            return np.full(len(series.values), np.nan)
+        if len(seconds) == len(series.values):
+            return seconds
+        places = self.interval_of(series.times).places(series.times, series.name)
+        return np.interp(np.arange(len(series.values)), places, seconds)
+
 
 def is_frame(data: Any) -> bool:
     """Whether it is a pandas DataFrame or Series, without the time that importing pandas takes."""
@@ -190,11 +204,40 @@ def is_list(data: Any) -> bool:
     return is_filled and (isinstance(data[0], list | tuple) or bool(getattr(data[0], "shape", ())))
 
 
-def split(data: Any, what: str) -> dict[str, Any]:
-    """Each series in `data`, by what a message calls it."""
-    if not is_list(data):
-        return {what: data}
-    return {f"{what} at index {index}": part for index, part in enumerate(data)}
+def has_ids(data: Any, id_column: str | None) -> bool:
+    labels = [*getattr(data, "columns", ()), *data.index.names] if is_frame(data) else []
+    return id_column in [str(label) for label in labels if label is not None]
+
+
+def split(data: Any, what: str, id_column: str | None = None) -> list[tuple[str, Any, Any]]:
+    """Each series in `data`: what a message calls it, the series, and its id if it has one."""
+    if is_list(data):
+        return [(f"{what} at index {index}", part, None) for index, part in enumerate(data)]
+    if not has_ids(data, id_column):
+        return [(what, data, None)]
+    if id_column in data.index.names:
+        data = data.reset_index(id_column)
+    table = _as_frame(data, what).rename(columns=str)
+    ids = table.pop(id_column)
+    if ids.empty or ids.hasnans:
+        raise InputError(f"Each row of {what} needs a value in {id_column!r}, and one at least.")
+    is_numbered = (
+        table.index.name is None and table.index.dtype.kind == "i" and table.index.is_unique
+    )
+    return [
+        (f"{what} of {plain(key)!r}", part.reset_index(drop=True) if is_numbered else part, key)
+        for key, part in table.groupby(ids.array, sort=False)
+    ]
+
+
+def refuse_rows(found: list[Series], least: int) -> None:
+    """Many lists or arrays of one length under `least` are more likely the rows of one series."""
+    lengths = {len(x.values) for x in found if not is_frame(x.given) and np.ndim(x.given) == 1}
+    if len(lengths) == 1 and (length := lengths.pop()) < min(least, len(found)):
+        raise InputError(
+            f"Too short: {found[0].name} has {length:,} steps. A list holds whole series: make a "
+            "list of rows into an array first, or give each series the shape [time, 1]."
+        )
 
 
 def as_numbers(data: Any, what: str) -> np.ndarray:
@@ -248,8 +291,8 @@ def _as_frame(data: Any, what: str) -> Any:
         raise InputError(f"Two columns of {what} are named {twice!r}. Rename or drop one.")
     if frame.index.nlevels > 1:
         raise InputError(
-            f"The index of {what} has several levels. Pass a list with a data frame for each "
-            "series, indexed by time alone."
+            f"The index of {what} has several levels. Name the one that tells the series apart "
+            "as `id_column`, and keep only the time beside it."
         )
     return frame
 
@@ -278,7 +321,7 @@ def _check_are_measured(frames: list[Any], names: list[Any], has_times: bool) ->
         if is_named or ((is_key or is_time) and not (first % 1).any()):
             raise InputError(
                 f"The column {name!r} looks like an id or a date. Name the columns to forecast in "
-                "`targets`, and pass it as `time_column` if it holds the times."
+                "`targets`, or pass it as `id_column` or as `time_column`."
             )
 
 
@@ -318,7 +361,7 @@ def _column_values(column: Any, what: str) -> np.ndarray:
         raise InputError(
             f"The column {column.name!r} of {what} holds {held}, such as "
             f"{str(column.iloc[row])[:40]!r} in row {row}. Make it numbers, name only other "
-            "columns as `targets` and inputs, or pass it as `time_column` if it holds the times."
+            "columns as `targets` and inputs, or pass it as `id_column` or as `time_column`."
         )
     return column.to_numpy(np.float64, na_value=np.nan)
 

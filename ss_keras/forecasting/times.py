@@ -189,6 +189,13 @@ class Interval:
         )
 
 
+def local_seconds(times: Any, length: int) -> np.ndarray:
+    """Dates as seconds since 1970 by the clock on the wall. Other times, and None, give NaN."""
+    if times is None or not str(times.dtype).startswith(("datetime", "period")):
+        return np.full(length, np.nan)
+    return _local(times).asi8 / 1e6
+
+
 def _with_seasons(all_times: list[Any]) -> Iterator[Interval]:
     """Each calendar, and then the same without the months that were closed year after year."""
     calendars = []

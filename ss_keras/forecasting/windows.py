@@ -1,53 +1,71 @@
 """Cuts windows from series as they are read, so that memory follows the series alone."""
 
+import dataclasses
 import functools
 import math
 import zlib
-from typing import Any
+from typing import Self
 
 import numpy as np
 import tensorflow as tf
 
 from ss_keras.errors import InputError
-from ss_keras.forecasting.moments import moments
-from ss_keras.forecasting.series import Columns, Series
+from ss_keras.forecasting.moments import mean_change, moments
+from ss_keras.forecasting.options import ForecastOptions
+from ss_keras.forecasting.series import Columns, Series, refuse_rows
 from ss_keras.training.batches import Key, Source, permute, specs_like
 
 Inputs = dict[str, np.ndarray]
 _BLOCK = 4096
-_SAMPLED_WINDOWS, _SAMPLED_VALUES = 2048, 4_000_000
-
-
-def long_enough(data: Any, columns: Columns, context: int, horizon: int) -> list[Series]:
-    """One series or a list, checked, and each long enough for a window."""
-    why = f"for a context of {context:,} and a horizon of {horizon:,}"
-    return columns.read_all(data, "the series", context + horizon, why)
+_SAMPLED_WINDOWS, _SAMPLED_VALUES = 16_384, 3_000_000
+_HELD_BACK_SHARE, _GOLDEN_RATIO = 0.09, (1 + 5**0.5) / 2
 
 
 class Windows:
     """Each stretch of `context + horizon` steps within one series that has a target in both parts.
 
+    A series that is too short for one is padded with NaN, so that forecasts start from each step
+    of its middle third.
+
     Args:
-        data: One series or a list. They are copied, so a later change to them changes no batch.
+        series: They are copied, so a later change to them changes no batch.
         columns: Their columns.
-        context: The steps that a forecast starts from.
-        horizon: The steps that it predicts.
+        options: The context, the horizon and the season. With a calendar, windows have times.
         stride: The steps from one window's start to the next.
+        from_start: Forecasts start from each series' second step on, and end within it.
     """
 
     def __init__(
-        self, data: Any, columns: Columns, context: int, horizon: int, stride: int = 1
+        self,
+        series: list[Series],
+        columns: Columns,
+        options: ForecastOptions,
+        stride: int = 1,
+        from_start: bool = False,
     ) -> None:
-        series = long_enough(data, columns, context, horizon)
+        context, horizon = options.context, options.horizon
+        refuse_rows(series, context + horizon)
+        if len((longest := max(series, key=lambda x: len(x.values))).values) <= horizon:
+            raise InputError(
+                f"Too short: {longest.name} has {len(longest.values):,} steps, and needs "
+                f"{horizon + 1:,} for a horizon of {horizon:,}."
+            )
         self._context, self._steps, self._stride = context, np.arange(context + horizon), stride
         self._targets, self._future = map(columns.places, (columns.targets, columns.future_inputs))
-        self._values = np.concatenate([part.values for part in series])
-        self._lengths = [len(part.values) for part in series]
-        self._offsets = offsets = np.cumsum([0, *self._lengths])
-        self._moments = np.array(
-            [moments(part.values[:, i] for i in self._targets) for part in series]
-        )
-        runs = [self._runs(part.values) for part in series]
+        self._lengths = lengths = np.array([len(part.values) for part in series], np.int64)
+        third = np.maximum(1, lengths // 3)[:, None]
+        pads = ([context, horizon] - third).clip(0) * (lengths < context + horizon)[:, None]
+        pads = np.tile([context - 1, 0], (len(series), 1)) if from_start else pads
+        offsets = np.cumsum([0, *(lengths + pads.sum(1)).clip(context + horizon)])
+        self._offsets, self._starts = offsets, offsets[:-1] + pads[:, 0]
+        self._values = np.full((offsets[-1], len(columns.names)), np.nan)
+        self._clock = np.full(offsets[-1], np.nan) if options.calendar else None
+        for part, start in zip(series, self._starts, strict=True):
+            self._values[start : start + len(part.values)] = part.values
+            if self._clock is not None:
+                self._clock[start : start + len(part.values)] = columns.clock(part)
+        self._moments = self.moments(options.season) if len(series) > 1 else None
+        runs = [self._runs(x) for x in np.split(self._values, offsets[1:-1])]
         self._firsts = np.concatenate([offsets[i] + x[:, 0] * stride for i, x in enumerate(runs)])
         self._before = np.cumsum(np.concatenate([[0], *(x[:, 1] - x[:, 0] for x in runs)]))
         if not len(self):
@@ -55,6 +73,11 @@ class Windows:
                 f"No window has a known target both in its first {context} steps and in the "
                 f"{horizon} after them: too many values are missing."
             )
+
+    def moments(self, season: int) -> np.ndarray:
+        """`[series, 3, targets]`: the mean, the deviation and the mean change over a season."""
+        columns = [[x[:, i] for i in self._targets] for x in self.series()]
+        return np.array([[*moments(x), [mean_change(c, season) for c in x]] for x in columns])
 
     def _runs(self, values: np.ndarray) -> np.ndarray:
         """The first and the end of each run of usable windows, in strides: `[runs, 2]`."""
@@ -73,31 +96,60 @@ class Windows:
     @property
     def summary(self) -> str:
         """What a checkpoint recognises the data by."""
-        checksum = zlib.crc32(np.array(self._lengths, np.int64).tobytes())
-        checksum = zlib.crc32(np.ascontiguousarray(self._values).data, checksum)
+        checksum = zlib.crc32(self._values.data, zlib.crc32(self._lengths.tobytes()))
         return f"{len(self):,} windows, checksum {checksum:08x}"
 
     def series(self) -> list[np.ndarray]:
         """The values of each series, `[time, columns]`."""
-        return np.split(self._values, self._offsets[1:-1])
+        return [self._values[i : i + n] for i, n in zip(self._starts, self._lengths, strict=True)]
 
-    def sample(self) -> tuple[np.ndarray, np.ndarray]:
-        """The targets' contexts and horizons in some windows, which are the same each time."""
+    def first_steps(self) -> list[np.ndarray]:
+        """Of each series, the steps that are in no window's horizon."""
+        return [
+            self._values[a : b + self._context]
+            for a, b in zip(self._starts, self._offsets[:-1], strict=True)
+        ]
+
+    def sample(self) -> np.ndarray:
+        """The numbers of some windows, in order. They are the same each time."""
         fitting = _SAMPLED_VALUES // (len(self._steps) * self._values.shape[1])
         count = min(len(self), _SAMPLED_WINDOWS, max(64, fitting))
-        x, y = self.cut(permute(np.arange(count), len(self), (0, 0)))
-        return x["history"][:, :, self._targets], y
+        return np.sort(permute(np.arange(count), len(self), (0, 0)))
+
+    def held_back(self) -> np.ndarray:
+        """The numbers of the windows whose horizon starts with a step that is held back."""
+        numbers = np.arange(len(self))
+        return numbers[self._is_held_back(self._first_rows(numbers) + self._context)]
+
+    def _is_held_back(self, rows: np.ndarray) -> np.ndarray:
+        """Stretches all through the data, at no regular distance. The last is always trained on."""
+        horizon, total = len(self._steps) - self._context, len(self._values)
+        stretch = (total - 1 - rows) // np.clip(total // 100, horizon, len(self._steps))
+        return ((stretch - 1) * _GOLDEN_RATIO % 1 < _HELD_BACK_SHARE) & (len(self) > 3 * horizon)
+
+    def _first_rows(self, numbers: np.ndarray) -> np.ndarray:
+        run = np.searchsorted(self._before, numbers, side="right") - 1
+        return self._firsts[run] + (numbers - self._before[run]) * self._stride
+
+    def origins(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The series of each window, and the step of that series at which its horizon starts."""
+        first = self._first_rows(numbers)
+        series = np.searchsorted(self._offsets, first, side="right") - 1
+        return series, first + self._context - self._starts[series]
 
     def cut(self, numbers: np.ndarray) -> tuple[Inputs, np.ndarray]:
         """The model's inputs for these windows, and their true futures."""
-        run = np.searchsorted(self._before, numbers, side="right") - 1
-        starts = self._firsts[run] + (numbers - self._before[run]) * self._stride
-        rows = self._values[starts[:, None] + self._steps]
-        x, future = {"history": rows[:, : self._context]}, rows[:, self._context :]
+        before, ahead = np.split(
+            self._first_rows(numbers)[:, None] + self._steps, [self._context], 1
+        )
+        x = {"history": self._values[before], "held_back": self._is_held_back(ahead).astype(float)}
+        future = self._values[ahead]
         if self._future:
             x["future_inputs"] = future[:, :, self._future]
-        if len(self._moments) > 1:
-            x["moments"] = self._moments[np.searchsorted(self._offsets, starts, side="right") - 1]
+        if self._clock is not None:
+            x["times"] = self._clock[ahead]
+        if self._moments is not None:
+            x["moments"] = self._moments[self.origins(numbers)[0]]
         return x, future[:, :, self._targets]
 
     def source(self, batch_size: int, multiple: int = 1) -> Source:
@@ -126,3 +178,38 @@ class Windows:
             return tf.nest.map_structure(padded, self.cut(numbers))
 
         return Source(num_batches, read, specs_like(self.cut(np.arange(0))))
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingRecord:
+    """What a model knows of the series of its last `fit`, so that no backtest scores them.
+
+    Attributes:
+        summary: That of their `Windows`.
+        checksums: For each length, written as text, those of the series that had it.
+    """
+
+    summary: str = ""
+    checksums: dict[str, list[int]] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(cls, windows: Windows) -> Self:
+        record = cls(windows.summary)
+        for values in windows.series():
+            record.checksums.setdefault(str(len(values)), []).append(_checksum(values))
+        return record
+
+    def steps_of(self, values: np.ndarray) -> int:
+        """How many of the first steps of a series were trained on."""
+        lengths = [int(n) for n in self.checksums if int(n) <= len(values)]
+        return max(
+            (n for n in lengths if _checksum(values[:n]) in self.checksums[str(n)]), default=0
+        )
+
+
+def _checksum(values: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(values).data)
+
+
+def evenly(rows: np.ndarray, most: int) -> np.ndarray:
+    return rows[np.linspace(0, len(rows) - 1, min(len(rows), most)).round().astype(int)]

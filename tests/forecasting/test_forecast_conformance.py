@@ -15,19 +15,24 @@ class Values(Case):
     x, counted = {**inputs, "truth": y}, np.ones(y.shape, bool)
 
     def make(self):
-        return ss_keras.Forecaster.from_series(self.series, 6, 4, units=5, mix_channels=True)
+        options = {"units": 5, "mix_channels": True, "season": 3}
+        return ss_keras.Forecaster.from_series(self.series, 6, 4, **options)
 
     def one_step_at_a_time(self, model, runs_free):
-        cell = model.network.cell
-        frame = model.network.scaling.frame(self.x["history"], [0, 1], "standardize")
-        values = np.float32(frame.scale(np.concatenate([self.x["history"], self.y], 1)))
-        known = np.float32(np.stack([frame.level, frame.spread], -1).reshape(3, 4))
-        states, outputs = cell.get_initial_state(3), []
+        cell, (kernel, correction) = model.network.cell, model.network.linear.get_weights()
+        scale = model.network.scale_of(self.x)
+        values = scale.scale(np.concatenate([self.x["history"], self.y], 1)).numpy()
+        hints = np.stack([scale.level, scale.spread, np.zeros((3, 1, 2))], -1).reshape(3, 6)
+        states, outputs, recent = cell.get_initial_state(3), [], np.zeros((3, 2, 6))
         for time in range(9):
             fed = outputs[-1] if runs_free and time >= 6 else values[:, time]
-            output, states = cell(tf.concat([fed, known, tf.zeros([3, 1])], -1), states)
-            outputs.append(output)
-        return frame.unscale(np.stack(outputs[5:], 1)).numpy()
+            recent = np.concatenate([recent[:, :, 1:], fed[:, :, None]], -1)
+            pull = np.nan_to_num(scale.anchor[:, 0] - recent.mean(-1)).clip(-10, 10)
+            linear = recent @ kernel[:6, 0] + pull * kernel[6] + kernel[7]
+            inputs = np.hstack([fed, hints, linear, recent[:, :, -3], np.zeros((3, 1))])
+            output, states = cell(np.float32(inputs), states)
+            outputs.append(linear + output.numpy() * (correction if runs_free else 1))
+        return scale.unscale(np.stack(outputs[5:], 1)).numpy()
 
     def alone(self, row):
         return {name: x[row : row + 1] for name, x in {**self.x, "flags": self.flags}.items()}

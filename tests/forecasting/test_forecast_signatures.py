@@ -16,6 +16,7 @@ import ss_keras
 from ss_keras.serving import export_format, publishing
 
 MODEL = toy_forecaster()
+MODEL.calibrate(toy_frame(seed=2))
 HISTORY, FUTURE = map(first_batch(MODEL, toy_frame(320), 300)[0].get, ("history", "future_inputs"))
 
 
@@ -48,6 +49,22 @@ def test_an_awkward_row_gets_nan_only_if_it_is_empty_and_changes_no_other(call, 
     np.testing.assert_array_equal(found[::2], call(HISTORY[:3], FUTURE[:3])[::2])
 
 
+def test_a_history_may_have_any_length(call):
+    longer = np.concatenate([HISTORY[5:8], HISTORY[:3]], 1)
+    assert_close(call(longer, FUTURE[:3]), call(HISTORY[:3], FUTURE[:3]))
+    assert_close(call(HISTORY[:3, 3:], FUTURE[:3]), MODEL.forecast(HISTORY[:3, 3:], FUTURE[:3]))
+    assert np.isnan(call(HISTORY[:3, :0], FUTURE[:3])).all()
+
+
+def test_quantiles_have_a_signature_of_their_own(published):
+    server, inputs = served(published), {"history": HISTORY[:9], "future_inputs": FUTURE[:9]}
+    assert server(**inputs).keys() == {"forecast"}
+    found, levels = server("quantiles", **inputs), publishing.verify(published)["quantiles"]
+    expected = MODEL.forecast(*inputs.values(), quantiles=levels)
+    assert_close(found["forecast"], expected[..., 0])
+    assert_close(found["quantiles"], expected[..., 1:])
+
+
 def test_future_inputs_have_the_order_of_the_frame():
     model, frame = (
         toy_forecaster(past_inputs=None, future_inputs=["weather", "price"]),
@@ -61,8 +78,8 @@ def test_future_inputs_have_the_order_of_the_frame():
 
 def test_a_misshapen_request_is_refused_and_fails_no_other(call):
     history, future = HISTORY[:2], FUTURE[:2]
-    wrong = [1.0, history[0], history[..., None], history[:, 1:], history[:, :, 1:]]
-    requests = [(x, future, r"`history` must be \[rows, 6 steps, 4 columns\]") for x in wrong]
+    wrong = [1.0, history[0], history[..., None], history[:, :, 1:]]
+    requests = [(x, future, r"`history` must be \[rows, length steps, 4 columns\]") for x in wrong]
     requests += [
         (history, future[:, 1:], "`future_inputs` must"),
         (history, future[:1], "same number"),

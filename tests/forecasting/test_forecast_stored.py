@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import h5py
 import keras
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ import store_forecaster as store
 import tensorflow as tf
 from store import EPOCHS, STORED, stored_folders, stored_versions
 from toy import command
+
+import ss_keras
 
 
 def test_todays_formats_have_their_files():
@@ -42,8 +45,22 @@ def test_a_forecaster_of_format_1_keeps_its_scaling_and_its_loss():
     model = keras.saving.load_model(STORED / "2/forecaster/model.keras")
     series = store.series().astype(float)
     series.iloc[2], series["b"] = 999, series.b / 1000
-    # EarlyStopping's best weights, in a checkpoint of that format, lack the newest weight.
-    model.set_weights([x.numpy() for x in model.weights if x.name != "seen"])
     found = model.forecast(series[:4], series).to_numpy()[-1]
     loss = model.train_step(next(iter(model.make_dataset(series, shuffle=False))))["loss"]
     np.testing.assert_allclose([*found, loss], [8.89113, 0.0180604, 6.12618], rtol=1e-4)
+
+
+def test_a_new_model_takes_the_weights_of_format_1(tmp_path):
+    path = STORED / "2/forecaster/model.keras"
+    keras.saving.load_model(path).save_weights(tmp_path / "old.weights.h5")
+    with h5py.File(tmp_path / "old.weights.h5", "a") as file:
+        del file["vars/notes"]  # The release wrote none.
+    expected = json.loads(path.with_name("expected.json").read_text())["forecasts"]
+    for weights in (path, tmp_path / "old.weights.h5"):
+        roles = {"past_inputs": "past", "future_inputs": "future"}
+        model = ss_keras.Forecaster.from_series(store.series(), 4, 3, units=4, **roles)
+        model.compile("adam")
+        model.load_weights(weights)
+        np.testing.assert_allclose(store.forecasts(model), expected, atol=1e-4)
+    with pytest.raises(ss_keras.InputError, match="Train a new one"):
+        model.forecast(store.series()[:4], store.series(), quantiles=0.9)

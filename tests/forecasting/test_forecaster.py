@@ -31,7 +31,7 @@ def trained():
     model.compile(metrics=["mae", keras.metrics.RootMeanSquaredError(), largest_error])
     model.fit(
         model.make_dataset(toy_frame(), batch_size=16),
-        callbacks=[ScheduledSampling(), RunLength(steps=210)],
+        callbacks=[ScheduledSampling(), RunLength(steps=350)],
         verbose=0,
     )
     model.logs = model.history.history
@@ -45,8 +45,8 @@ def test_it_learns_a_wave_on_a_huge_offset_and_an_input_that_is_known_ahead(trai
     assert (((found - truth) / DEVIATION) ** 2).mean().max() < 0.1
 
 
-def test_the_callback_takes_the_schedule_for_a_short_forecast(trained):
-    assert set(trained.logs["teacher_forcing_probability"]) == {0.75}
+def test_the_callback_takes_the_schedule_for_a_forecaster(trained):
+    assert trained.logs["teacher_forcing_probability"][-1] == pytest.approx(0.5, abs=0.02)
     assert np.mean(trained.logs["sampled_share"]) == pytest.approx(0.25, abs=0.03)
 
 
@@ -72,26 +72,17 @@ def test_changing_the_future_changes_no_forecast(trained):
     assert (before[1] != after[1]).all()
 
 
-def test_epsilon_0_is_the_forecast_and_epsilon_1_a_plain_rnn():
-    model = Forecaster.from_series(WAVE, CONTEXT, HORIZON, units=5, window_scaling="none")
+def test_epsilon_0_trains_on_the_forecast_but_not_on_what_is_held_back():
+    series = WAVE + np.random.default_rng(0).normal(0, 0.3, 80)
+    model = Forecaster.from_series(series, CONTEXT, HORIZON, units=5, window_scaling="none")
     model.compile(keras.optimizers.SGD(0.0), run_eagerly=True)
-    x, y = first_batch(model, WAVE)
-    losses = []
-    for probability in (0.0, 1.0):
-        model.sampling_flags.teacher_forcing_probability.assign(probability)
-        model.reset_metrics()
-        losses.append(model.train_step((x, y))["loss"])
-    free = np.mean((model.forecast(x["history"]) - y) ** 2) / WAVE.var()
-
-    values = (np.concatenate([x["history"], y], 1) - WAVE.mean()) / WAVE.std()
-    context = values[:, :CONTEXT]
-    hints = np.stack([context.mean(1), np.log(context.std(1))], -1)
-    inputs = np.concatenate([values, np.tile(2 * np.tanh(hints / 2), (1, 10, 1))], -1)[:, :-1]
-    cell, gru = model.network.cell, keras.layers.GRU(5, return_sequences=True)
-    gru.build(inputs.shape)
-    gru.set_weights([*cell.cell.get_weights()[:2], np.zeros((2, 15))])
-    forced = (gru(inputs) @ cell.output_kernel).numpy()[:, -HORIZON:]
-    np.testing.assert_allclose(losses, [free, np.mean((forced - values[:, CONTEXT:]) ** 2)], 1e-5)
+    x, y = first_batch(model, series, size=100)
+    model.sampling_flags.teacher_forcing_probability.assign(0.0)
+    assert 0.05 < x["held_back"].mean() < 0.25
+    squares = np.ma.masked_array((model.forecast(x["history"]) - y)[..., 0] ** 2, x["held_back"])
+    expected = np.ma.average(np.sqrt(squares.mean(1)), weights=squares.count(1)) / series.std()
+    spoiled = y + 3 * x["held_back"][..., None]
+    np.testing.assert_allclose(model.train_step((x, spoiled))["loss"], expected, 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -156,7 +147,7 @@ def test_dropout_is_on_in_a_training_call():
 def test_a_target_without_history_gets_no_forecast(trained):
     found = trained.forecast(VALID[:30].assign(load=np.nan), VALID)
     assert found.isna().mean().tolist() == [1, 0]
-    with pytest.raises(InputError, match="no known target in its last 6 steps"):
+    with pytest.raises(InputError, match="no known target in the last 6 steps"):
         trained.forecast(VALID[:30].assign(load=np.nan, sales=np.nan), VALID)
 
 
@@ -195,8 +186,11 @@ def test_mistakes_are_named(trained):
     model = Forecaster.from_series(WAVE, 5, 3)
     model.compile()
     for mistake, message in (
-        (lambda: model.forecast(WAVE[:4]), "Too short: the history has 4 steps, and needs 5"),
-        (lambda: model.forecast(np.ones((2, 4, 1))), "Too short"),
+        (lambda: model.forecast([[1.0]] * 9), "make a list of rows into an array"),
+        (lambda: model.forecast(WAVE, quantiles=0.9), "no intervals.*calibrate"),
+        (lambda: model.forecast(WAVE, quantiles=80), "`quantiles` must be"),
+        (lambda: Forecaster.from_series(WAVE, 5, 3, calendar=["day"]), "have dates"),
+        (lambda: ss_keras.backtest(WAVE, model), "must be a Forecaster"),
         (lambda: model.forecast(np.ones((2, 5))), "Wrong shape"),
         (lambda: model.forecast(np.full((2, 5, 1), np.inf)), "infinite"),
         (lambda: model.forecast(WAVE, WAVE), "made without `future_inputs`"),
@@ -209,7 +203,7 @@ def test_mistakes_are_named(trained):
         (lambda: Forecaster.from_series(WAVE, 5, 0), "horizon"),
         (lambda: Forecaster.from_series(WAVE, 5, 3, unit=4), "Did you mean 'units'"),
         (lambda: Forecaster(WAVE), "from_series"),
-        (lambda: plots.forecast(model, WAVE, start=2), "`start` .* at least 5"),
+        (lambda: plots.forecast(model, WAVE, start=0), "`start` .* at least 1"),
     ):
         with pytest.raises(InputError, match=message):
             mistake()
@@ -223,14 +217,14 @@ def test_a_saved_model_keeps_its_columns_its_scale_and_its_optimizer(trained, tm
         opened.forecast(shuffled[:30], VALID), trained.forecast(VALID[:30], VALID)
     )
     assert opened.columns == trained.columns
-    assert int(opened.optimizer.iterations) == 210
+    assert int(opened.optimizer.iterations) == 350
 
 
 def test_a_checkpoint_knows_its_series_and_its_columns(tmp_path):
     def fit(series, **options):
         model = toy_forecaster(**options)
         model.compile(run_eagerly=True)
-        model.fit(model.make_dataset(series), callbacks=[Checkpoint(tmp_path)], verbose=0)
+        model.fit(model.make_dataset(series), epochs=1, callbacks=[Checkpoint(tmp_path)], verbose=0)
 
     fit(toy_frame(18))
     with pytest.raises(InputError, match="the training data was 9 windows"):
@@ -250,7 +244,10 @@ def test_diagnose_and_the_pictures(trained):
     assert is_same.tolist() == [True, False, False, False]
     assert results["last_value"] > 1
     assert list(plots.diagnosis(results).axes[0].lines[1].get_ydata()) == by_step["free_running"]
-    truth, forecast, _ = plots.forecast(trained, VALID, targets="sales").axes[0].lines
+    axes = plots.forecast(trained, VALID, targets="sales").axes[0]
+    truth, forecast, _ = axes.lines
+    interval = trained.forecast(VALID[:-HORIZON], VALID, quantiles=0.9)["sales_q0.9"]
+    assert axes.collections[0].get_paths()[0].vertices[:, 1].max() == pytest.approx(interval.max())
     np.testing.assert_array_equal(truth.get_ydata(), VALID.sales[-CONTEXT - HORIZON :])
     np.testing.assert_allclose(forecast.get_ydata(), forecasts[-1, :, 1], rtol=1e-5)
 

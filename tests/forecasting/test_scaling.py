@@ -47,15 +47,15 @@ def test_an_outlier_in_a_history_is_a_gap(spike):
 def test_a_new_level_and_a_regular_spike_are_no_outliers():
     moved = tf.constant(changed(WAVE, slice(-3, None), 5000)[None, -120:, None])
     assert (
-        untrained(WAVE).network.scaling.frame(moved, [0], "standardize").context.numpy().max()
+        untrained(WAVE).network.scaling.of_windows(moved, [0], "standardize").context.numpy().max()
         == 5000
     )
     spiky = changed(WAVE, slice(None, None, CONTEXT), 900)
-    frame = untrained(spiky).network.scaling.frame(
+    scale = untrained(spiky).network.scaling.of_windows(
         tf.constant(spiky[None, :CONTEXT, None]), [0], "standardize"
     )
-    assert frame.context.numpy().max() == 900
-    assert frame.unit.numpy().item() == pytest.approx(spiky[:CONTEXT].std())
+    assert scale.context.numpy().max() == 900
+    assert scale.unit.numpy().item() == pytest.approx(spiky[:CONTEXT].std())
 
 
 @pytest.mark.parametrize("where", [[40], [40, 300, 301, 650], slice(150)], ids=str)

@@ -11,6 +11,7 @@ import pytest
 from ss_keras import InputError
 from ss_keras.forecasting.histories import Histories
 from ss_keras.forecasting.moments import statistics
+from ss_keras.forecasting.options import ForecastOptions
 from ss_keras.forecasting.series import Columns
 from ss_keras.forecasting.windows import Windows
 from ss_keras.training.batches import as_dataset
@@ -25,9 +26,14 @@ def columns_of(data, targets=None, past=None, future=None, time=None):
     return Columns.choose(data, targets, past, future, time)
 
 
+def windows_of(data, columns, context=3, horizon=2, stride=1):
+    options = ForecastOptions(context=context, horizon=horizon)
+    return Windows(columns.read_all(data, "the series"), columns, options, stride)
+
+
 def read(data, **roles):
     columns = columns_of(data, **roles)
-    series = Windows(data, columns, 3, 2).series()
+    series = windows_of(data, columns).series()
     statistics(series, columns)
     return series[0]
 
@@ -88,10 +94,10 @@ def test_every_kind_of_gap_becomes_nan():
 @pytest.mark.parametrize(
     ("data", "roles", "message"),
     [
-        (np.arange(4), {}, "Too short: the series has 4 steps, and needs 5"),
+        (np.arange(2), {}, "Too short: the series has 2 steps, and needs 3"),
         (FRAME[:0], {}, "Too short"),
         ([], {}, "Too short"),
-        ([FRAME, FRAME[:2]], {}, "series at index 1 has 2 steps"),
+        ([[1, 2, 3]] * 9, {}, "make a list of rows into an array"),
         (FRAME.assign(wind="NW"), {}, "'wind' .* holds text, such as 'NW'"),
         (FRAME.assign(wind=pd.Categorical(["NW"] * 20)), {}, "'wind' .* holds"),
         (np.array(["1"] * 9), {}, "Received: text"),
@@ -164,20 +170,22 @@ def test_a_calendar_has_no_false_gaps_and_goes_on(rate, zone):
     assert Columns.from_config(json.loads(json.dumps(columns.get_config()))) == columns
     assert len(columns.read(series.drop(times[3]), "it").values) == 40
     for end in (17, 30):
-        answer = Histories(columns, 4, 10, series[end - 4 : end], None).answer(np.ones((1, 10, 1)))
+        answer = Histories(columns, 4, 10, series[end - 4 : end], None).answer(
+            np.ones((1, 10, 1, 1))
+        )
         assert list(answer.index) == list(times[end : end + 10])
         assert (answer.name, answer.index.name) == ("load", "when")
 
 
 def test_periods_of_several_minutes_go_on():
     series = FRAME.a.set_axis(pd.period_range("2024-01-01", periods=20, freq="15min"))
-    answer = Histories(columns_of(series), 3, 2, series[:18], None).answer(np.ones((1, 2, 1)))
+    answer = Histories(columns_of(series), 3, 2, series[:18], None).answer(np.ones((1, 2, 1, 1)))
     assert list(answer.index) == list(series.index[18:])
 
 
 def next_times(series, length, columns=None):
     found = Histories(columns or columns_of(series), 3, length, series, None)
-    return list(found.answer(np.ones((1, length, 1))).index)
+    return list(found.answer(np.ones((1, length, 1, 1))).index)
 
 
 @pytest.mark.parametrize(
@@ -341,7 +349,7 @@ def test_a_pass_has_each_usable_window_once(stride):
     series = [np.where(random.random(n) < 0.5, np.nan, random.random(n)) for n in (5, 9000, 31)]
     cuts = [x[i : i + 5] for x in series for i in range(0, len(x) - 4, stride)]
     expected = [x for x in cuts if not np.isnan(x[:3]).all() and not np.isnan(x[3:]).all()]
-    windows = Windows(series, columns_of(series), 3, 2, stride)
+    windows = windows_of(series, columns_of(series), stride=stride)
 
     def one_pass(seed, number=0):
         batches = as_dataset(
@@ -363,7 +371,7 @@ def test_memory_follows_the_series_and_not_the_windows():
         tracemalloc.start()
         columns = columns_of(series)
         statistics([series], columns)
-        Windows(series, columns, 96, 96).cut(np.arange(64))
+        windows_of(series, columns, 96, 96).cut(np.arange(64))
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak < 3 * series.nbytes
