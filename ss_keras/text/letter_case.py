@@ -79,6 +79,8 @@ class Recaser:
         guesses = {"lower": lower, "capitalize": _capitalized(lower), "upper": _upper(lower)}
         forms = tf.where(places >= 0, known, guesses[self.unknown])
         if self.capitalizes:
+            may_be_name = (places < 0) & words.matches(pieces.texts, r"\p{Lu}\p{Ll}.*")
+            forms = tf.where(may_be_name, pieces.texts, forms)
             is_first = tf.equal(words.previous(pieces.texts), "")
             is_first |= words.matches(pieces.gaps, r".*([.!?]\S*\s|\n).*")
             forms = tf.where(is_first, _capitalized(forms), forms)

@@ -27,6 +27,11 @@ def test_addresses_and_placeholders_keep_their_case():
     assert recased(SOURCES, row) == ["Ein Hund liest {userName} Und https://example.org/aB"]
 
 
+def test_a_name_in_title_case_keeps_its_capitals():
+    targets = [target for _, target in PAIRS]
+    assert recased(targets, "The Dog Reads McEwan") == ["The dog reads McEwan"]
+
+
 def test_a_case_that_the_corpus_has_reaches_the_model():
     rows = ["EIN HUND RENNT.", "ein hund rennt."]
     sources = [change(x) for x in SOURCES for change in (str, str.upper, str.lower)]
