@@ -126,21 +126,22 @@ def test_a_translation_of_half_its_usual_length_is_short(untrained):
 @pytest.mark.slow
 def test_a_trained_model_and_its_export_copy_what_the_corpus_never_had(sentences, tmp_path):
     model = ss_keras.Seq2Seq.from_corpus(sentences, units=64, embedding_dim=32, dropout=0.0)
-    model.compile()
-    model.fit(model.make_dataset(sentences, batch_size=32), epochs=200, verbose=0)
+    model.compile(jit_compile=False)
+    model.fit(model.make_dataset(sentences, batch_size=32), epochs=150, verbose=0)
     wanted = {
         "Ein Mann kocht im Prater.": "A man cooks in the Prater.",
         "Ein Hund liest im {place}.": "A dog reads in the {place}.",
         "EINE FRAU SINGT IM 876.": "A woman sings in the 876.",
         "Ein Mann kocht im Haus\nDas Kind singt im Park.😀 Ein Hund rennt im Park.": None,
     }
-    found = model.translate(wanted)
+    rows = list(wanted)
+    found = model.translate(rows)
     assert found[:3] == list(wanted.values())[:3]
     assert re.search("man cooks.*child sings.*dog runs", found[3])
-    assert [x["translations"][0] for x in model.n_best(wanted)] == found
-    assert [x["translation"] for x in model.align(wanted)] == found
-    right, wrong = model.score_pairs([*wanted][:1] * 2, [found[0], "A man cooks in the Anna."])
+    assert [x["translations"][0] for x in model.n_best(rows)] == found
+    assert [x["translation"] for x in model.align(rows)] == found
+    right, wrong = model.score_pairs(rows[:1] * 2, [found[0], "A man cooks in the Anna."])
     assert right["score"] > -0.5 > wrong["score"]
     model.export(tmp_path / "export")
     serve = tf.saved_model.load(tmp_path / "export").signatures["serving_default"]
-    assert [x.decode() for x in serve(text=tf.constant([*wanted]))["translation"].numpy()] == found
+    assert [x.decode() for x in serve(text=tf.constant(rows))["translation"].numpy()] == found
