@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ss_keras.errors import InputError
-from ss_keras.forecasting.linear_path import regressors, ridge
+from ss_keras.forecasting.linear_path import input_changes, regressors, ridge
 from ss_keras.forecasting.moments import statistics
 from ss_keras.forecasting.network import ForecastNetwork
 from ss_keras.forecasting.options import ForecastOptions
@@ -16,7 +16,7 @@ from ss_keras.forecasting.seasons import CYCLE_SECONDS, calendar_features, find_
 from ss_keras.forecasting.series import Columns, Series
 from ss_keras.forecasting.windows import Windows, evenly
 
-_DECODER_STEPS, _CONTEXT_STEPS = 8, 24
+_DECODER_STEPS, _MOST_CONTEXT_STEPS = 8, 24
 # A cycle of the calendar must leave under this share of the linear error, since it needs times.
 _CALENDAR_GAIN = 0.95
 _FEW_ROWS, _FEW_STEPS = 2048, 16
@@ -31,7 +31,7 @@ class Choices:
     """
 
     def __init__(self, series: list[Series], columns: Columns, given: dict[str, Any]) -> None:
-        options = ForecastOptions(**given)
+        self._columns, options = columns, ForecastOptions(**given)
         context, horizon = options.context, options.horizon
         cycles = (
             given["calendar"] if "calendar" in given else _long_cycles(series, columns, context)
@@ -49,7 +49,7 @@ class Choices:
             _rows(scale.scale(scale.context)),
             _rows(scaling.fed(scale.scale(y))),
         )
-        steps = max(math.ceil(horizon / _DECODER_STEPS), math.ceil(context / _CONTEXT_STEPS))
+        steps = max(math.ceil(horizon / _DECODER_STEPS), math.ceil(context / _MOST_CONTEXT_STEPS))
         chosen: dict[str, Any] = {"values_per_step": min(steps, context, horizon)}
         chosen["season"] = find_season(
             evenly(np.hstack([self._context, self._y]), _FEW_ROWS),
@@ -79,8 +79,10 @@ class Choices:
 
     def _ridge(self, cycles: list[Any], ahead: np.ndarray) -> tuple[np.ndarray, float]:
         times = self._x["times"][:, 0] if cycles else np.zeros(len(self._x["history"]))
-        calendar = calendar_features(np.repeat(times, len(self._y) // len(times)), cycles)
-        x = regressors(self._context, _rows(self._scale.anchor), calendar).numpy()
+        changes = input_changes(self._x, self._scaling, self._columns, self.options)[0]
+        known = np.hstack([calendar_features(times, cycles), changes])
+        known = np.repeat(known, len(self._columns.targets), 0)
+        x = regressors(self._context, _rows(self._scale.anchor), known).numpy()
         y = self._y[:, ahead.clip(0, self.options.horizon - 1)]
         is_whole = ~np.isnan(y).any(1)
         x, y = ((z * self._weights)[is_whole] for z in (x, y))
@@ -117,7 +119,7 @@ def default_batches(windows: Windows, columns: Columns) -> int:
     if np.median((future[distances.argmin(1)] - future).std(1)) < 0.25:
         least = _BATCHES_WITHOUT_NOISE
     horizons = len(windows) * y.shape[2] / y.shape[1]
-    return int(np.clip(horizons / 4, least, _MOST_BATCHES))
+    return int(np.clip(horizons / 3, least, _MOST_BATCHES))
 
 
 def _rows(x: Any) -> np.ndarray:

@@ -165,7 +165,8 @@ class Forecaster(ServedModel):
             columns]`, any `x["future_inputs"]` is `[batch, horizon, future_inputs]`, and `y` is
             `[batch, horizon, targets]`. `x["held_back"]`, `[batch, horizon]`, is 1 for the steps
             that `fit` calibrates on, and does not train on. With a calendar, `x["times"]` has that
-            shape too. With several series, `x["moments"]` tells the training loss their sizes.
+            shape too. With several series, `x["moments"]` and `x["series_weight"]` make them
+            count alike in the training loss.
         """
         batch_size = self._default_batch_size(shuffle) if batch_size is None else batch_size
         batch_size = check_number("batch_size", batch_size, 1, whole=True)

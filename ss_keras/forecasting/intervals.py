@@ -45,7 +45,7 @@ class Intervals(keras.layers.Layer):
         _, steps, counts = np.unique(x[:, 1], return_inverse=True, return_counts=True)
         weights = 1 / (counts[steps] * len(counts))  # Each step ahead counts alike.
         sizes = np.log(abs(errors) + 0.1 * np.median(abs(errors)) + 1e-9)
-        penalties = np.array([0, 0.02, 0.02, 1, 1, 1, 1]) * (2 / num_horizons + 1e-3)
+        penalties = np.repeat([0, 0.04 / num_horizons, 300 / num_horizons**2], [1, 2, 4]) + 1e-6
         gram = x.T * weights @ x + np.diag(penalties)
         kernel = np.linalg.solve(gram, x.T @ (weights * sizes))
         ratios = errors / np.exp(x @ kernel)

@@ -7,7 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from ss_keras.forecasting.options import ForecastOptions
+from ss_keras.forecasting.scaling import Scaling
 from ss_keras.forecasting.seasons import last_season, num_calendar_features
+from ss_keras.forecasting.series import Columns
 from ss_keras.ops.weights import project
 
 _FOLDS, _PENALTIES = 5, 10 ** np.arange(-2, 2.1, 0.5)
@@ -21,26 +23,46 @@ class LinearPath(keras.layers.Layer):
         correction: The share of the cell's output that a forecast adds. Calibration chooses it.
     """
 
-    def __init__(self, options: ForecastOptions, **kwargs: Any) -> None:
+    def __init__(self, columns: Columns, options: ForecastOptions, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        shape = (
-            options.context + 2 + num_calendar_features(options.calendar),
-            options.values_per_step,
-        )
+        size = options.values_per_step
+        num_known = num_calendar_features(options.calendar) + size * len(_inputs(columns))
+        shape = (options.context + 2 + num_known, size)
         self.kernel = self.add_weight(shape, "zeros", trainable=False, name="kernel")
         self.correction = self.add_weight((), "ones", trainable=False, name="correction")
         self.built = True
 
-    def predict(self, recent: tf.Tensor, anchor: tf.Tensor, calendar: tf.Tensor) -> tf.Tensor:
-        return project(regressors(recent, anchor, calendar), self.kernel)
+    def predict(self, recent: tf.Tensor, anchor: tf.Tensor, known: tf.Tensor) -> tf.Tensor:
+        return project(regressors(recent, anchor, known), self.kernel)
 
 
-def regressors(recent: tf.Tensor, anchor: tf.Tensor, calendar: tf.Tensor) -> tf.Tensor:
-    """The values `[rows, context]`, their distance to the training mean, 1, and the calendar."""
+def regressors(recent: tf.Tensor, anchor: tf.Tensor, known: tf.Tensor) -> tf.Tensor:
+    """The values `[rows, context]`, their distance to the training mean, 1, and what is known."""
     level = tf.reduce_mean(recent, 1, keepdims=True)
     pull = tf.where(tf.math.is_nan(anchor), level, anchor) - level
     pull = tf.clip_by_value(pull, -_LARGEST_PULL, _LARGEST_PULL)
-    return tf.concat([recent, pull, tf.ones_like(pull), calendar], 1)
+    return tf.concat([recent, pull, tf.ones_like(pull), known], 1)
+
+
+def input_changes(
+    x: Any, scaling: Scaling, columns: Columns, options: ForecastOptions
+) -> tf.Tensor:
+    """The future inputs of each step less their context's mean: `[decoder_steps, batch, n]`."""
+    places, size = columns.places(_inputs(columns)), options.values_per_step
+    shape = [tf.shape(x["history"])[0], options.decoder_steps, size * len(places)]
+    if not places:
+        return tf.transpose(tf.zeros(shape, tf.float64), [1, 0, 2])
+    whole = tf.concat([tf.gather(x["history"], places, axis=2), x["future_inputs"]], 1)
+    values = scaling.features(whole, places)[:, :, : len(places)]
+    earlier, later = tf.split(values, [options.context, options.horizon], 1)
+    changes = later - tf.reduce_mean(earlier, 1, keepdims=True)
+    changes = tf.pad(changes, [[0, 0], [0, -options.horizon % size], [0, 0]])
+    return tf.transpose(tf.reshape(changes, shape), [1, 0, 2])
+
+
+def _inputs(columns: Columns) -> tuple:
+    """Targets share the kernel, and may not share an input's effect. That is left to the cell."""
+    return columns.future_inputs if len(columns.targets) == 1 else ()
 
 
 def ridge(x: np.ndarray, y: np.ndarray, context: int, season: int) -> tuple[np.ndarray, float]:

@@ -9,7 +9,7 @@ from ss_keras.errors import InputError
 from ss_keras.flags import SamplingFlags
 from ss_keras.forecasting import seasons
 from ss_keras.forecasting.intervals import Intervals
-from ss_keras.forecasting.linear_path import LinearPath
+from ss_keras.forecasting.linear_path import LinearPath, input_changes
 from ss_keras.forecasting.options import ForecastOptions
 from ss_keras.forecasting.scaling import Scaling, WindowScale
 from ss_keras.forecasting.series import Columns
@@ -63,7 +63,7 @@ class ForecastNetwork(keras.layers.Layer):
             weight.assign(draw(weight.shape))
         if not options.is_format_1:
             self.cell.output_kernel.assign(self.cell.output_kernel * 0.01)
-            self.linear = LinearPath(options, dtype=self.dtype_policy, name="linear")
+            self.linear = LinearPath(columns, options, dtype=self.dtype_policy, name="linear")
             self.intervals = Intervals(name="intervals")
         self.built = True
 
@@ -181,11 +181,13 @@ class ForecastNetwork(keras.layers.Layer):
 
     def _step(self, inputs: list[tf.Tensor], states: list, training: bool, mask: Any) -> tuple:
         """The states are those of the cell, and then the recent values, a row for each channel."""
-        (truth, known, flag, anchor, calendar), options = inputs, self.options
+        (truth, known, flag, anchor, calendar, changes), options = inputs, self.options
         size, value = options.values_per_step, choose_value(flag, states[0], truth)
         recent = tf.concat([states[-1][:, size:], tf.reshape(value, [-1, size])], 1)
         linear = self.linear.predict(
-            recent, tf.reshape(anchor, [-1, 1]), tf.repeat(calendar, self._channels, 0)
+            recent,
+            tf.reshape(anchor, [-1, 1]),
+            tf.repeat(tf.concat([calendar, changes], 1), self._channels, 0),
         )
         season = tf.tile(recent[:, -options.season :][:, :size], [1, -(-size // options.season)])
         linear, season = (
@@ -198,15 +200,18 @@ class ForecastNetwork(keras.layers.Layer):
         return linear + correction, [linear + correction, *inner, recent]
 
     def _for_linear_path(self, x: dict[str, tf.Tensor], scale: WindowScale) -> list[tf.Tensor]:
-        """Each step's anchor, and in the horizon the calendar of the first time it predicts."""
+        """Each step's anchor and, in the horizon, its first time's calendar and its inputs."""
         options = self.options
         times = x["times"] if options.calendar else self._unknown(scale.level)[:, :, 0]
         calendar = seasons.calendar_features(
             tf.transpose(times[:, :: options.values_per_step]), options.calendar
         )
-        calendar = tf.pad(calendar, [[options.context_steps - 1, 0], [0, 0], [0, 0]])
-        anchor = tf.tile(self._to_sequences(scale.anchor[None]), [calendar.shape[0], 1, 1])
-        return [anchor, self._for_each_sequence(tf.cast(calendar, anchor.dtype))]
+        changes = input_changes(x, self.scaling, self.columns, options)
+        ahead = [
+            tf.pad(z, [[options.context_steps - 1, 0], [0, 0], [0, 0]]) for z in (calendar, changes)
+        ]
+        anchor = tf.tile(self._to_sequences(scale.anchor[None]), [ahead[0].shape[0], 1, 1])
+        return [anchor, *(self._for_each_sequence(tf.cast(z, anchor.dtype)) for z in ahead)]
 
     def forecast(self, x: dict[str, tf.Tensor], levels: tuple[float, ...] = ()) -> tf.Tensor:
         """`[batch, horizon, targets, 1 + levels]`: the forecast, and then its quantiles.

@@ -49,9 +49,13 @@ class ValueObjective:
         is_known = tf.math.is_finite(y)
         if training and "moments" in given:
             x["moments"] = tf.cast(given["moments"], tf.float64)
-        if training and "held_back" in given and not self._network.options.is_format_1:
-            is_known &= tf.equal(given["held_back"], 0)[:, :, None]
         all_weights = tf.cast(is_known, tf.float32)
+        if training and not self._network.options.is_format_1:
+            if "held_back" in given:
+                all_weights *= tf.cast(tf.equal(given["held_back"], 0), tf.float32)[:, :, None]
+            if "series_weight" in given:  # It is NaN in a row of padding.
+                of_series = tf.cast(given["series_weight"], tf.float32)[:, None, None]
+                all_weights = tf.math.multiply_no_nan(of_series, all_weights)
         if weights is not None:
             axes = (..., *[None] * (3 - weights.shape.rank))
             all_weights *= tf.cast(weights, tf.float32)[axes]

@@ -18,6 +18,7 @@ from ss_keras.training.batches import Key, Source, permute, specs_like
 Inputs = dict[str, np.ndarray]
 _BLOCK = 4096
 _SAMPLED_WINDOWS, _SAMPLED_VALUES = 16_384, 3_000_000
+_SERIES_WEIGHTS = (0.5, 3)  # Within these, each series counts alike, however few its windows.
 _HELD_BACK_SHARE, _GOLDEN_RATIO = 0.09, (1 + 5**0.5) / 2
 
 
@@ -25,7 +26,7 @@ class Windows:
     """Each stretch of `context + horizon` steps within one series that has a target in both parts.
 
     A series that is too short for one is padded with NaN, so that forecasts start from each step
-    of its middle third.
+    after its first third.
 
     Args:
         series: They are copied, so a later change to them changes no batch.
@@ -53,8 +54,10 @@ class Windows:
         self._context, self._steps, self._stride = context, np.arange(context + horizon), stride
         self._targets, self._future = map(columns.places, (columns.targets, columns.future_inputs))
         self._lengths = lengths = np.array([len(part.values) for part in series], np.int64)
-        third = np.maximum(1, lengths // 3)[:, None]
-        pads = ([context, horizon] - third).clip(0) * (lengths < context + horizon)[:, None]
+        pads = np.stack(
+            [context - np.maximum(1, lengths // 3), np.full_like(lengths, horizon - 1)], 1
+        )
+        pads = pads.clip(0) * (lengths < context + horizon)[:, None]
         pads = np.tile([context - 1, 0], (len(series), 1)) if from_start else pads
         offsets = np.cumsum([0, *(lengths + pads.sum(1)).clip(context + horizon)])
         self._offsets, self._starts = offsets, offsets[:-1] + pads[:, 0]
@@ -68,6 +71,8 @@ class Windows:
         runs = [self._runs(x) for x in np.split(self._values, offsets[1:-1])]
         self._firsts = np.concatenate([offsets[i] + x[:, 0] * stride for i, x in enumerate(runs)])
         self._before = np.cumsum(np.concatenate([[0], *(x[:, 1] - x[:, 0] for x in runs)]))
+        counts = np.array([np.sum(x[:, 1] - x[:, 0]) for x in runs])
+        self._weights = (counts.mean() / counts.clip(1)).clip(*_SERIES_WEIGHTS)
         if not len(self):
             raise InputError(
                 f"No window has a known target both in its first {context} steps and in the "
@@ -149,7 +154,8 @@ class Windows:
         if self._clock is not None:
             x["times"] = self._clock[ahead]
         if self._moments is not None:
-            x["moments"] = self._moments[self.origins(numbers)[0]]
+            series = self.origins(numbers)[0]
+            x["moments"], x["series_weight"] = self._moments[series], self._weights[series]
         return x, future[:, :, self._targets]
 
     def source(self, batch_size: int, multiple: int = 1) -> Source:

@@ -38,7 +38,7 @@ def model():
 
 def test_the_season_and_the_length_of_training_are_chosen(model):
     assert (model.options.season, model.options.calendar) == (SEASON, [])
-    assert 300 <= int(model.optimizer.iterations) <= 1600
+    assert 300 <= int(model.optimizer.iterations) <= 3000
     noise = np.random.default_rng(0).normal(size=500)
     for series in (noise, noise.cumsum()):
         assert Forecaster.from_series(series, 48, 12).options.season == 1
