@@ -54,12 +54,14 @@ class Copier:
     """Marks what a corpus lets through unchanged."""
 
     kinds: tuple[str, ...]  # those of `words.KINDS` that it does
-    known_words: str | None  # any other word is marked; None if the sides differ in their script
+    known_words: str  # Any other word is marked.
 
     @classmethod
     def learn(cls, sample: Sequence[tuple[str, str]]) -> Self | None:
-        """None for a task that rewrites or drops its numbers, and has another script."""
+        """None if the sides differ in their script, since they then have little to copy."""
         sources, targets = map(words.in_python, zip(*sample, strict=True))
+        if not _share_script(sources, [target for _, target in sample]):
+            return None
         copied, changed = collections.Counter[str](), collections.Counter[str]()
         for source, target in zip(sources, targets, strict=True):
             for text in source:
@@ -75,8 +77,7 @@ class Copier:
         votes = {kind: x + _PRIOR_SPANS * overall / overall.sum() for kind, x in seen.items()}
         kinds = tuple(kind for kind, x in votes.items() if x[0] >= _COPIED_SHARE * x.sum())
         known = " ".join(sorted(x for x, n in changed.most_common(_MOST_WORDS) if n > 1))
-        has_names = _share_script(sources, [target for _, target in sample])
-        return cls(kinds, known if has_names else None) if kinds or has_names else None
+        return cls(kinds, known)
 
     def mark(self, sources: tf.Tensor) -> Marked:
         return self._marked(sources, None)
@@ -97,15 +98,14 @@ class Copier:
         if in_targets is not None:
             places = tf.unique(tf.concat([in_targets, _keys(pieces.rows, pieces.texts)], 0)).idx
             is_marked &= places[tf.size(in_targets) :] < tf.size(tf.unique(in_targets).y)
-        if self.known_words is not None:
-            is_word = words.matches(pieces.texts, words.WORD)
-            is_rare = is_word & ~words.is_in(pieces.texts, self.known_words)
-            is_marked |= is_rare
-            if in_targets is None:
-                # Two rare words with capitals are a name, even if one looks like a compound.
-                is_name = is_rare & words.matches(pieces.texts, r"\p{Lu}\p{Ll}.*")
-                is_second = is_name & words.previous(is_name) & tf.equal(pieces.gaps, " ")
-                is_span |= is_second | tf.concat([is_second[1:], is_second[:1]], 0)
+        is_word = words.matches(pieces.texts, words.WORD)
+        is_rare = is_word & ~words.is_in(pieces.texts, self.known_words)
+        is_marked |= is_rare
+        if in_targets is None:
+            # Two rare words with capitals are a name, even if one looks like a compound.
+            is_name = is_rare & words.matches(pieces.texts, r"\p{Lu}\p{Ll}.*")
+            is_second = is_name & words.previous(is_name) & tf.equal(pieces.gaps, " ")
+            is_span |= is_second | tf.concat([is_second[1:], is_second[:1]], 0)
         places = tf.where(is_marked)
         texts, rows, is_span = (tf.gather_nd(x, places) for x in (*pieces[1:], is_span))
         # Equal spans of a row share a marker.

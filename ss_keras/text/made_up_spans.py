@@ -125,7 +125,7 @@ def _pools(sides: list[list[str]], copier: Copier) -> list[list[str]]:
     """What the model may read before a marker: the start of a number, nothing, or a name."""
     rng, count = random.Random(0), min(_NUM_MADE_UP, 10 * len(sides[0]))
     seen = sorted({x for row in words.in_python(sides[0] + sides[1]) for x in row if x.isalpha()})
-    has_capitals = any(map(str.istitle, (copier.known_words or "").split()))
+    has_capitals = any(map(str.istitle, copier.known_words.split()))
 
     def number() -> str:
         return "".join(str(rng.randrange(10)) if x == "0" else x for x in rng.choice(_NUMBERS))
@@ -138,6 +138,4 @@ def _pools(sides: list[list[str]], copier: Copier) -> list[list[str]]:
         return text.capitalize() if has_capitals and rng.random() < 0.9 else text
 
     pools = [[number() for _ in range(count)] + [""] * count] if copier.kinds else []
-    if copier.known_words is not None:
-        pools += 2 * [[name() for _ in range(count)]]  # Fewer of them fit.
-    return pools
+    return pools + 2 * [[name() for _ in range(count)]]  # Fewer names fit.

@@ -58,7 +58,7 @@ def test_the_corpus_says_what_is_copied():
     assert COPIER.kinds == tuple(KINDS)
     assert learn("250", "two hundred and fifty").kinds == ()
     assert set(KINDS) - set(learn("250 3 1,5 250", "250 three 1.5").kinds) == {"digit", "decimal"}
-    assert Copier.learn([(a, "狗在公园里跑。") for a, _ in PAIRS]).known_words is None
+    assert Copier.learn([(a, "狗在公园里跑。") for a, _ in PAIRS]) is None
 
 
 @settings(max_examples=25, deadline=None, derandomize=True, database=None)
