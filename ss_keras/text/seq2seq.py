@@ -148,6 +148,8 @@ class Seq2Seq(SequenceModel):
         target_kind = training_defaults.kind_of(kinds[1])
         chosen = training_defaults.for_new_model(corpus, preset, target_kind, text_rules=text_rules)
         options = {**chosen.model, **options}
+        if target_kind == "symbols":  # Phonemes gain nothing from these.
+            options = {"coverage": False, "attends_to_words": False, **options}
         options.setdefault("rare_spaces", spaces.rare_spaces([source for source, _ in sample]))
         if "max_length_ratio" not in {**preset.network, **options}:
             options["max_length_ratio"] = corpus_defaults.length_ratio(sample, tokenizers)

@@ -72,6 +72,15 @@ def test_phonemes_and_labels_get_no_made_up_pairs():
         assert sorted(pairs_of(model, model.make_dataset(corpus))) == sorted(pairs)
 
 
+def test_coverage_is_for_text_and_takes_several_samples_of_a_source(sentences):
+    symbols = ss_keras.Seq2Seq.from_corpus(sentences, target_vocabulary="symbols", **TINY)
+    model = ss_keras.Seq2Seq.from_corpus(sentences, **TINY)
+    assert (model.architecture.coverage, symbols.architecture.coverage) == (True, False)
+    model.compile(loss=ss_keras.SentenceLoss(), jit_compile=False)
+    model.fit(model.make_dataset(sentences).take(1), epochs=1, verbose=0)
+    assert model.is_trained
+
+
 def test_the_rules_are_saved_and_an_earlier_model_has_none(untrained, sentences):
     config = untrained.get_config()
     assert ss_keras.Seq2Seq.from_config(config).text_rules == untrained.text_rules != TextRules()
