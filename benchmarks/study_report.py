@@ -17,11 +17,12 @@ from study_text import BASELINE
 from ss_keras.text.presets import LITTLE_TEXT_PAIRS
 from ss_keras.tokens.significance import LEVEL, p_over_seeds
 
-CONTROLS = (*study_text.CONTROLS, "input noise", "linear", "no feedback")
+CONTROLS = (*study_text.CONTROLS, "linear", "Theta", "AutoETS", "NHITS", "no feedback")
 MEASURES = {"accuracy": "right, %", "bleu": "BLEU", "symbol_error_rate": "symbol errors, %"}
 HEADLINES = (
     "Mackey-Glass",
     "ETTh1",
+    "M3 monthly",
     "Frame labels",
     *(study_text.TASKS[x].title for x in ("inflection-100", "inflection-1000", "multi30k")),
 )
@@ -83,12 +84,24 @@ def _grouped(runs: Iterable[tuple]) -> dict[str, dict]:
 
 def _forecast_rows(folder: Path) -> Iterator[Row]:
     lines = [x for x in records.read(folder / forecasting.FILE_NAME) if x["part"] == "test"]
-    for label, setting in forecasting.SETTINGS.items():
-        for series in setting.series:
-            own = (x for x in lines if (x["setting"], x["series"]) == (label, series))
-            values = _grouped((x["method"], x["seed"], x["mse"]) for x in own)
-            task = series if label == "default" else f"{series}, {label}"
-            yield Row(task, "MSE", "scheduled", values)
+    for series, measure in forecasting.MEASURES.items():
+        runs = ((x["method"], x["seed"], x["error"]) for x in lines if x["series"] == series)
+        yield Row(series, measure, "scheduled", _grouped(runs))
+
+
+def _forecast_table(folder: Path) -> str:
+    """The coverage of each method's 80% interval, and the seconds of those that were timed."""
+    lines = [x for x in records.read(folder / forecasting.FILE_NAME) if x["part"] == "test"]
+
+    def means(series: str, key: str, form: str) -> str:
+        runs = [x for x in lines if x["series"] == series and key in x]
+        found = {x["method"]: [y[key] for y in runs if y["method"] == x["method"]] for x in runs}
+        return "; ".join(f"{name} {statistics.fmean(x):{form}}" for name, x in found.items())
+
+    rows = [
+        [x, means(x, "coverage", ".0%"), means(x, "seconds", ".1f")] for x in forecasting.MEASURES
+    ]
+    return _table(("Series", "An 80% interval covers", "Processor seconds"), rows)
 
 
 def _frame_rows(folder: Path) -> Iterator[Row]:
@@ -129,7 +142,7 @@ def _results(row: Row, spread: bool) -> list[str]:
 
 
 def tables(folder: Path = records.FOLDER) -> list[str]:
-    """The README's, and the two of docs/study.md."""
+    """The README's, and the three of docs/study.md."""
     rows, header = rows_in(folder), ("Task", "Teacher forcing", "Default", "Best control")
     whole = [[*_results(x, True), x.change(x.default), str(len(x.values[x.default]))] for x in rows]
     others = []
@@ -141,6 +154,7 @@ def tables(folder: Path = records.FOLDER) -> list[str]:
         _table(header, (_results(row, False) for row in rows if row.task in HEADLINES)),
         _table((*header, "Default − teacher forcing", "Runs"), whole),
         _table(("Task", "Other recipes − teacher forcing"), others),
+        _forecast_table(folder),
     ]
 
 

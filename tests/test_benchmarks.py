@@ -91,10 +91,10 @@ def test_the_study_report_pairs_the_repeats_and_marks_only_steady_changes(tmp_pa
             records.add(tmp_path / study_text.FILE_NAME, line)
     errors = {"teacher forcing": 0.5, "scheduled": 0.3, "free running": 0.4, "linear": 0.2}
     for method, error in errors.items():
-        line = {"part": "test", "setting": "default", "series": "ETTh1", "method": method}
+        line = {"part": "test", "series": "ETTh1", "method": method}
         seed = None if method == "linear" else 0
-        records.add(tmp_path / forecasting.FILE_NAME, {**line, "seed": seed, "mse": error})
-    _, whole, others = study_report.tables(tmp_path)
+        records.add(tmp_path / forecasting.FILE_NAME, {**line, "seed": seed, "error": error})
+    _, whole, others, _ = study_report.tables(tmp_path)
     assert whole.splitlines()[2:] == [
         "| ETTh1: MSE ↓ | 0.500 | 0.300 | 0.200, linear | -0.200 | 1 |",
         "| Word forms, 100 rows: right, % ↑ | 20.0±14.1 | 26.0±19.8 |  | +6.0±5.7 | 2 |",
