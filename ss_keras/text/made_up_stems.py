@@ -43,8 +43,8 @@ class MadeUpStems:
                 if source[place].isalpha() and all(source[place] in ids for ids in self._ids):
                     self._after[source[place - 1 : place]].append(source[place])
         self._letters = sorted({x for letters in self._after.values() for x in letters})
-        # Four in five of 100 pairs, and a quarter of 10,000.
-        self._share = min(0.8, 0.8 * (100 / len(sample)) ** 0.25) if self._letters else 0
+        # Four in five of 100 pairs. A thousand teach more with their real stems, and get none.
+        self._share = 0.8 * min(1, (1000 - len(sample)) / 900) if self._letters else 0
 
     def __call__(self, rows: list[list[int]], rng: random.Random) -> None:
         """Changes the ids of a source and its target."""
