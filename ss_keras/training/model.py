@@ -147,8 +147,8 @@ class FeedbackModel(keras.Model):
     ) -> keras.callbacks.History:
         """Keras's `fit`, on batches from `make_dataset`.
 
-        Without `epochs`, the run lasts as long as a `RunLength` callback says. With neither, a
-        `Seq2Seq` on `make_dataset(corpus)` gets as many as suit the corpus, and anything else one.
+        Without `epochs`, the run lasts as long as a `RunLength` callback says. With neither, it
+        lasts as long as the model finds right for the data of `make_dataset`, or else one epoch.
         """
         self.check_batches(x)
         self.check_batches(kwargs.get("validation_data"))
