@@ -62,16 +62,25 @@ def backtest(
     is_training = (trained == lengths).all()
     windows = Windows(found, columns, options, from_start=not is_training)
     owners, origins = windows.origins(np.arange(len(windows)))
-    first = np.where(trained, trained, np.minimum(options.context, lengths - options.horizon))[
-        owners
-    ]
+    targets = columns.places(columns.targets)
+
+    def units_of(ends: np.ndarray) -> np.ndarray:
+        parts = (x.values[:end] for x, end in zip(found, ends, strict=True))
+        return np.array([[mean_change(x[:, i], season) for i in targets] for x in parts])
+
+    # A training part with no change, such as two zeros, begins many series and gives no unit.
+    is_known = units_of(trained).any(1)
+    units = units_of(np.where(is_known, trained, lengths))
+    usual = np.minimum(options.context, lengths - options.horizon)
+    first = np.where(is_known, trained, np.maximum(trained, usual))[owners]
     numbers = np.flatnonzero((origins >= first) & ((origins - first) % stride == 0))
     if is_training and model.training_record.summary == windows.summary:
         numbers = windows.held_back()
     if not len(numbers):
         raise InputError(
             f"No series has {options.horizon:,} steps beyond those that the model was trained on. "
-            "Train on an earlier part of each, and backtest on the whole."
+            "Train on an earlier part of each, and backtest on the whole. Held-back steps are "
+            "scored only for all the series of the last `fit`, in their order and with stride 1."
         )
     levels = (tail, 1 - tail) if model.has_intervals else ()
     sums, covered = np.zeros((5, len(found), len(columns.targets))), 0.0
@@ -85,11 +94,6 @@ def backtest(
         totals = np.nansum([~np.isnan(y), *errors, *percent], 2)
         np.add.at(sums.swapaxes(0, 1), owners[part], totals.swapaxes(0, 1))
         covered += np.sum((bounds[0] <= y) & (y <= bounds[1])) if levels else np.nan
-    targets = columns.places(columns.targets)
-    units = [
-        [mean_change(x.values[: end or None, i], season) for i in targets]
-        for x, end in zip(found, trained, strict=True)
-    ]
     means = np.ma.divide(sums[1:], sums[0])  # It leaves out what has no values, or no unit.
     scores = {
         "MASE": np.ma.divide(means[:2], units).mean((1, 2)).filled(np.nan),

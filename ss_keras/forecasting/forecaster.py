@@ -51,9 +51,8 @@ class Forecaster(ServedModel):
 
     Make one with `from_series`. A series is an array `[time]` or `[time, channels]`, or a pandas
     Series or DataFrame, with NaN in its gaps. Several series go in a list, or in one frame with
-    an `id_column`. Everything that goes in
-    or comes out is in the data's own units, but for the loss: that is the mean squared error of
-    values standardised by the training series. Only a training step is ever fed the true future.
+    an `id_column`. Everything that goes in or comes out is in the data's own units, but for the
+    loss, which is standardised. Only a training step is ever fed the true future.
 
     >>> model = Forecaster.from_series(series, context=96, horizon=24)
     >>> model.compile()
@@ -254,7 +253,7 @@ class Forecaster(ServedModel):
         if run.stored_identity:
             self._take_settings(run.stored_identity)
         if run.metadata and not self.options.is_format_1:
-            self.training_record = TrainingRecord.of(run.metadata.data)
+            self.training_record = self.training_record.including(run.metadata.data)
             run.callbacks.append(calibration.Calibration(run.metadata.data))
         super().begin_run(run)
 
@@ -356,8 +355,8 @@ class Forecaster(ServedModel):
             raise InputError(_NO_INTERVALS_IN_FORMAT_1)
         if levels and not self.has_intervals:
             raise InputError(
-                "The model has no intervals, since no `fit` has held steps back for them. Call "
-                "`model.calibrate(series)` with series that it was not trained on."
+                "The model has no intervals, since no `fit` has held back steps that vary. Call "
+                "`model.calibrate(series)` with unseen series that are not constant."
             )
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:

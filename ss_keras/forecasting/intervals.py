@@ -1,5 +1,6 @@
 """Quantiles of a forecast, from its errors on windows that it did not train on."""
 
+from statistics import NormalDist
 from typing import Any
 
 import keras
@@ -7,12 +8,13 @@ import numpy as np
 import tensorflow as tf
 
 from ss_keras.errors import check_number
-from ss_keras.forecasting.scaling import WindowScale, average
+from ss_keras.forecasting.scaling import WindowScale, average, count_of, mean_and_spread
 from ss_keras.ops.weights import read
 
 _LEVELS = np.linspace(0.005, 0.995, 199)
 _NUM_FEATURES = 7
 _MARGIN = 1.05  # The future is less like the training steps than those in between them are.
+_FEW_VALUES = 12  # Fewer say too little of a series' spread, unless they fill half the context.
 
 
 class Intervals(keras.layers.Layer):
@@ -28,12 +30,19 @@ class Intervals(keras.layers.Layer):
     def is_calibrated(self) -> bool:
         return bool(self.kernel.numpy().any())
 
-    def quantiles(self, forecast: tf.Tensor, scale: WindowScale, season: int, levels: Any) -> Any:
+    def quantiles(
+        self, forecast: tf.Tensor, scale: WindowScale, season: int, levels: Any, deviation: Any
+    ) -> tf.Tensor:
         """From `[batch, horizon, targets, 1]`, with a column for each level in place of the 1."""
         x = features(scale, season, forecast.shape[1])
         size = scale.unit * tf.exp(tf.reduce_sum(x * read(self.kernel.value), -1))
         shares = np.stack([np.interp(levels, _LEVELS, row) for row in np.eye(len(_LEVELS))], 1)
         errors = size[..., None] * tf.linalg.matvec(shares, read(self.table.value))
+        count = count_of(tf.math.is_finite(scale.context))
+        rough = _rough_size(scale.context, count, forecast.shape[1], deviation)
+        normal = np.array([NormalDist().inv_cdf(level) for level in levels])
+        has_few = count < min(_FEW_VALUES, scale.context.shape[1] / 2)
+        errors = tf.where((has_few & (count > 0))[..., None], rough[..., None] * normal, errors)
         return tf.maximum(forecast + errors, scale.floor[..., None])
 
     def adapt(self, x: np.ndarray, errors: np.ndarray, num_horizons: float) -> None:
@@ -53,6 +62,18 @@ class Intervals(keras.layers.Layer):
         symmetric = (skewed - skewed[::-1]) / 2
         table = symmetric + (skewed - symmetric) * num_horizons / (num_horizons + 20)
         self.set_weights([kernel, table * (_MARGIN + 1 / num_horizons)])
+
+
+def _rough_size(context: tf.Tensor, count: tf.Tensor, horizon: int, deviation: Any) -> tf.Tensor:
+    """The deviation of the errors after a few values, which may drift as a random walk does.
+
+    Values that are all alike have only their size to go by, or else the training deviation.
+    """
+    mean, spread = mean_and_spread(context)
+    ahead = np.arange(1.0, horizon + 1)[:, None]
+    drift = spread * (count + 1) / (count - 1) * tf.sqrt(1 + ahead / count)  # near Student's t
+    size = tf.where(mean == 0, deviation, tf.minimum(abs(mean), deviation))
+    return tf.where(spread > 0, drift, size / count)
 
 
 def features(scale: WindowScale, season: int, horizon: int) -> tf.Tensor:

@@ -222,8 +222,9 @@ class ForecastNetwork(keras.layers.Layer):
         has_any = tf.reduce_any(is_known, [1, 2] if self.options.mix_channels else 1, keepdims=True)
         found = self.unroll(x)[..., None]
         if levels:
+            deviation = tf.gather(read(self.scaling.deviation.value), self._targets)
             quantiles = self.intervals.quantiles(
-                found, self.scale_of(x), self.options.season, levels
+                found, self.scale_of(x), self.options.season, levels, deviation
             )
             found = tf.concat([found, quantiles], -1)
         return tf.where(has_any[..., None], found, tf.constant(float("nan"), tf.float64))

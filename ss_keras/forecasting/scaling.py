@@ -92,7 +92,7 @@ class Scaling(keras.layers.Layer):
         seen.is_nonnegative[:] = is_nonnegative
         seen.lowest[:], seen.highest[:] = _ratio(extremes - mean, deviation)
         seen.fence[targets] = 2 * _quantile(np.max(_reach(tf.constant(x)), 1), 0.5)
-        level, spread = map(np.array, _moments(_without_outliers(x, seen.fence[targets])))
+        level, spread = map(np.array, mean_and_spread(_without_outliers(x, seen.fence[targets])))
         distance = abs(y - level)
         moved = np.where(spread > 0, _quantile(distance, 0.5, 1)[:, None], 0)
         moved = np.where(spread == 0, _quantile(distance, 1, 1)[:, None], moved)
@@ -158,8 +158,8 @@ class Scaling(keras.layers.Layer):
         if not self._is_format_1:
             width = seen.highest - seen.lowest
             is_far = tf.maximum(scaled - seen.highest, seen.lowest - scaled) > _FENCE * width
-            most = tf.minimum(_count(is_known) / 2, max(_NEW_LEVEL, _TAIL * values.shape[1]))
-            is_spike = is_far & (_count(is_far) < most)
+            most = tf.minimum(count_of(is_known) / 2, max(_NEW_LEVEL, _TAIL * values.shape[1]))
+            is_spike = is_far & (count_of(is_far) < most)
             scaled = tf.where(is_spike, average(scaled, is_known & ~is_far), scaled)
             scaled = tf.clip_by_value(scaled, seen.lowest - width / 2, seen.highest + width / 2)
         return tf.concat([scaled, tf.cast(~is_known, tf.float64)], -1)
@@ -169,7 +169,7 @@ class Scaling(keras.layers.Layer):
         mean, deviation, seen = self._read(places)
         context = _gap_unless(tf.math.is_finite(context), _bounded(context, _LARGEST_VALUE))
         context = context if self._is_format_1 else _without_outliers(context, seen.fence)
-        center, unit = _moments(context)
+        center, unit = mean_and_spread(context)
         is_empty, ones = tf.math.is_nan(center), tf.ones_like(center)
         center, unit = tf.where(is_empty, mean, center), tf.where(is_empty, 0 * ones, unit)
 
@@ -193,7 +193,7 @@ class Scaling(keras.layers.Layer):
                 abs(level - known_level) <= (seen.highest - seen.lowest) / 2,
             )
             spread = tf.clip_by_value(spread, seen.least_spread, seen.most_spread)
-            has_floor = (seen.is_nonnegative > 0) & (_count(context < 0) == 0)
+            has_floor = (seen.is_nonnegative > 0) & (count_of(context < 0) == 0)
         center = mean * ones if window_scaling == "none" else center
         unit = unit if window_scaling == "standardize" else deviation * ones
         return WindowScale(
@@ -216,7 +216,7 @@ class Scaling(keras.layers.Layer):
 def _reach(context: tf.Tensor) -> tf.Tensor:
     """How far each value is from its context's bulk, in widths of the bulk. 0 if it has none."""
     is_known = tf.math.is_finite(context)
-    count, depth = _count(is_known), math.ceil(_TAIL * context.shape[1])
+    count, depth = count_of(is_known), math.ceil(_TAIL * context.shape[1])
     depth = min(depth, context.shape[1] - 1)
     rank = tf.minimum(tf.math.ceil(_TAIL * count), tf.math.floor((count - 1) / 4))
     is_inner = tf.range(depth + 1, dtype=tf.float64)[:, None] <= rank
@@ -237,7 +237,7 @@ def _without_outliers(context: Any, fence: Any) -> tf.Tensor:
     return _gap_unless(has_moved | ~is_outlier, context)
 
 
-def _moments(context: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+def mean_and_spread(context: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """The mean and the deviation over time, or NaN. A constant has exactly itself and 0."""
     is_known = tf.math.is_finite(context)
     known = tf.where(is_known, context, tf.constant(-_LARGEST_VALUE, tf.float64))
@@ -246,15 +246,15 @@ def _moments(context: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     # Brought near 1 first: the square of a very large or small number is out of range.
     size = average(abs(context - mean), is_known)
     spread = size * tf.sqrt(average(tf.math.divide_no_nan(context - mean, size) ** 2, is_known))
-    return _gap_unless(_count(is_known) > 0, mean), _gap_unless(_count(is_known) > 0, spread)
+    return _gap_unless(count_of(is_known) > 0, mean), _gap_unless(count_of(is_known) > 0, spread)
 
 
-def _count(is_counted: tf.Tensor) -> tf.Tensor:
+def count_of(is_counted: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(tf.cast(is_counted, tf.float64), 1, keepdims=True)
 
 
 def average(x: tf.Tensor, is_counted: tf.Tensor) -> tf.Tensor:
-    shares = tf.math.divide_no_nan(tf.where(is_counted, x, tf.zeros_like(x)), _count(is_counted))
+    shares = tf.math.divide_no_nan(tf.where(is_counted, x, tf.zeros_like(x)), count_of(is_counted))
     return tf.reduce_sum(shares, 1, keepdims=True)
 
 

@@ -188,22 +188,21 @@ class Windows:
 
 @dataclasses.dataclass(frozen=True)
 class TrainingRecord:
-    """What a model knows of the series of its last `fit`, so that no backtest scores them.
+    """What a model knows of the series of each `fit`, so that no backtest scores them.
 
     Attributes:
-        summary: That of their `Windows`.
+        summary: That of the last `Windows`.
         checksums: For each length, written as text, those of the series that had it.
     """
 
     summary: str = ""
     checksums: dict[str, list[int]] = dataclasses.field(default_factory=dict)
 
-    @classmethod
-    def of(cls, windows: Windows) -> Self:
-        record = cls(windows.summary)
+    def including(self, windows: Windows) -> Self:
+        checksums = {length: set(found) for length, found in self.checksums.items()}
         for values in windows.series():
-            record.checksums.setdefault(str(len(values)), []).append(_checksum(values))
-        return record
+            checksums.setdefault(str(len(values)), set()).add(_checksum(values))
+        return type(self)(windows.summary, {k: sorted(v) for k, v in checksums.items()})
 
     def steps_of(self, values: np.ndarray) -> int:
         """How many of the first steps of a series were trained on."""

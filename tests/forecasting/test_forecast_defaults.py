@@ -107,6 +107,27 @@ def test_a_backtest_of_the_training_series_scores_what_was_held_back(model):
         ss_keras.backtest(model, TRAIN[TRAIN.shop == "s1"])
 
 
+@pytest.mark.parametrize("length", [1, 2, 4])
+def test_the_interval_after_a_few_values_is_wide_enough(model, length):
+    starts = TABLE.groupby("shop").head(length)
+    rows = TABLE.merge(model.forecast(starts, quantiles=(0.1, 0.9)).drop(columns="sales"))
+    assert rows.sales.between(rows["sales_q0.1"], rows["sales_q0.9"]).mean() > 0.72
+    assert (rows["sales_q0.9"] / rows.sales).median() < 3
+
+
+def test_a_backtest_knows_the_series_of_an_earlier_fit_and_mistakes_no_other_for_one():
+    series, other, unseen = np.random.default_rng(0).poisson(2, (3, 40)).astype(float)
+    model = Forecaster.from_series(series[:32], 4, 2, units=2)
+    model.compile(run_eagerly=True)
+    for parts in ([series[:32], np.zeros(2)], other):
+        model.fit(model.make_dataset(parts), epochs=1, verbose=0)
+    assert ss_keras.backtest(model, series).windows.model == 4
+    unseen[:2] = 0
+    scores = ss_keras.backtest(model, unseen)
+    assert scores.windows.model == 18
+    assert scores.MASE.between(0.3, 3).all()
+
+
 def test_a_series_of_few_windows_is_calibrated_on_its_first_context():
     series = np.resize([5.0, 9, 7, 3], 34) + np.random.default_rng(0).normal(0, 0.3, 34)
     model = Forecaster.from_series(series[:30], 20, 4, units=2)
