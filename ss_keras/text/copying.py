@@ -26,15 +26,13 @@ class Marked(NamedTuple):
     """A batch of sources with their markers."""
 
     text: tf.Tensor  # [batch]
-    spans: (
-        tf.Tensor
-    )  # [batch, markers + 1]: what each stands for. The last slot takes the overflow.
-    is_needed: tf.Tensor  # [batch, markers + 1]: a translation without it has lost something
+    spans: tf.Tensor  # [batch, markers + 1]: what each stands for, and then the overflow
+    needed: tf.Tensor  # [batch, markers + 1]: how often a translation must have it, or 0 for any
 
     def restore(self, translations: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """For `[batch, results]`: the spans put back, and whether a needed one was left out.
+        """For `[batch, results]`: the spans put back, and whether one is lost or repeated.
 
-        One that was is added at the end.
+        One that was left out is added at the end.
         """
         shape, flat = tf.shape(translations), tf.reshape(translations, [-1])
         pieces = Pieces.of(flat, MARKER)
@@ -42,11 +40,12 @@ class Marked(NamedTuple):
         spans = tf.gather(self.spans, tf.cast(pieces.rows, tf.int32) // shape[1])
         text = pieces.joined(tf.strings.reduce_join(tf.where(is_slot, spans, ""), 1), flat)
         counts = tf.math.segment_sum(tf.cast(is_slot, tf.int32), pieces.rows)
-        is_absent = tf.equal(tf.reshape(counts, [shape[0], shape[1], len(MARKERS) + 1]), 0)
-        is_missing = is_absent & self.is_needed[:, None]
+        counts = tf.reshape(counts, [shape[0], shape[1], len(MARKERS) + 1])
+        is_wrong = (self.needed[:, None] > 0) & tf.not_equal(counts, self.needed[:, None])
+        is_missing = is_wrong & tf.equal(counts, 0)
         added = tf.where(is_missing, " " + self.spans[:, None], "")[:, :, :-1]
         text = tf.reshape(text, shape) + tf.strings.reduce_join(added, 2)
-        return text, tf.reduce_any(is_missing, 2)
+        return text, tf.reduce_any(is_wrong, 2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,8 +116,10 @@ class Copier:
         text = pieces.joined(tf.tensor_scatter_nd_update(pieces.texts, places, shown), sources)
         shape, cells = [tf.size(sources), len(MARKERS) + 1], tf.stack([rows, slots], 1)
         spans = tf.tensor_scatter_nd_update(tf.fill(shape, ""), cells, texts)
-        needed = tf.tensor_scatter_nd_add(tf.zeros(shape), cells, tf.cast(is_span, tf.float32))
-        return Marked(text, spans, needed > 0)
+        zeros = tf.zeros(shape, tf.int32)
+        counts = tf.tensor_scatter_nd_add(zeros, cells, tf.ones_like(slots, tf.int32))
+        as_span = tf.tensor_scatter_nd_add(zeros, cells, tf.cast(is_span, tf.int32))
+        return Marked(text, spans, tf.where(as_span > 0, counts, 0))
 
     def _is_span(self, texts: tf.Tensor) -> tf.Tensor:
         """Whether the first of the `KINDS` that each text matches is one that is copied."""

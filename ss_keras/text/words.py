@@ -10,21 +10,43 @@ import tensorflow as tf
 MARKERS = [chr(code) for code in (*range(0x01, 0x07), *range(0x10, 0x1A))]
 MARKER = f"[{''.join(MARKERS)}]"
 EMOJI = r"(?:[\p{So}\p{Sc}\x{1f000}-\x{1faff}][\x{200d}\x{fe0f}\x{e0020}-\x{e007f}]*)+"
+_IN_NAME, _BRACKETED = r"[\p{Latin}\w]", r"\([^\s<>\"()]*\)"
+# The stop or bracket that follows an address is no part of it.
+_PATH = rf"(?:[^\s<>\"()]|{_BRACKETED})*(?:{_BRACKETED}|{_IN_NAME}|[/=])"
+# With capitals, only these tell an address from a stop that lacks its space.
+_DOMAINS = "com|org|net|edu|gov|io|eu|de|fr|uk"
+_SIGN, _DIGIT = r"(?:\B[-−±<>≤≥~.])?", r"[\p{Nd}\p{No}]"
+# Digits with spaces between that are one span: a phone number, a list, and thousands.
+_SPACED = (
+    r"(?:\+\d+|\(\d+\)|0\d+)(?: ?\(\d+\))?(?:[\p{Zs}/-]{0,3}\d){5,}"
+    r"|\d+(?:[.,]\d+)?(?:,?\p{Zs}\d+(?:[.,]\d+)?){3,}"
+    r"|\d{1,3}(?:\p{Zs}\d{3}\b)+"
+)
+_BETWEEN_DIGITS = r"[A-Z]*[-–.,:/'’^×]?|[a-z]{1,3}|e-| ?[+=×*] ?"
 # Where two match, the earlier one counts.
 SPANS = {
     "placeholder": (
-        r"\$?\{+ ?[^{}\s]* ?\}+|%(?:\d\$|\(\w+\))?[sdf]\b|</?[A-Za-z]\w*(?: [^<>]*=[^<>]*)?/?>"
-        f"|{MARKER}"
+        r"\$?\{+ ?[^{}\s]* ?\}+|%(?:\d\$|\(\w+\))?\d*(?:\.\d+)?[sdf]\b"
+        rf"|</?[A-Za-z]\w*(?: [^<>]*=[^<>]*)? ?/?>|{MARKER}"
     ),
     "address": (
-        r"(?i:[a-z]+://|www\.|[\w.+-]+@)[^\s<>\"]*[\w/=]|[@#]\w+\b"
-        r"|[a-z\d-]{2,}(?:\.[a-z\d-]+)*\.[a-z]{2,4}\b(?:/[^\s<>\"]*[\w/=])?"
+        rf"(?:(?i:[a-z]+://|www\.)|{_IN_NAME}+(?:[.+'-]+{_IN_NAME}+)*@){_PATH}|[@#]{_IN_NAME}+"
+        rf"|(?:[a-z\d_-]{{2,}}(?:\.[a-z\d-]+)*\.[a-z]{{2,4}}"
+        rf"|{_IN_NAME}+(?:[.-]{_IN_NAME}+)*\.(?:{_DOMAINS}|{_DOMAINS.upper()}))\b(?:/{_PATH})?"
     ),
-    "code": r"[\p{Sc}+]?[A-Z]*\p{Nd}(?:[A-Z]*[-.,:/]?\p{Nd})*[%\p{Sc}]?",
+    "code": (
+        rf"{_SIGN}\p{{Sc}}?(?:{_SPACED}|(?:\+\p{{Sc}}?|[A-Z]+-|[A-Za-z]*){_DIGIT})"
+        rf"(?:(?:{_BETWEEN_DIGITS}){_DIGIT})*(?:[A-Z]\b|\p{{Zs}}?(?:%\B|°[CF]\b)|[%\p{{Sc}}])?"
+    ),
     "symbol": EMOJI,
 }
 # A corpus may copy "1985", and yet spell "2" out or turn "1,5" into "1.5".
-KINDS = {"digit": r"\p{Nd}", "number": r"\p{Nd}+", "decimal": r"\d+(?:[.,]\d+)+", **SPANS}
+KINDS = {
+    "digit": r"\p{Nd}",
+    "number": r"\p{Nd}+",
+    "decimal": r"[-−]?\d+(?:[.,\p{Zs}]\d+)+|[\d.,]+\p{Zs}%",
+    **SPANS,
+}
 SPAN = "|".join(SPANS.values())
 # A script without spaces has no words here.
 WORD = r"(?:[^\PL\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]\pM*)+"

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from toy_sentences import PAIRS
 
 from ss_keras.text.copying import Copier
-from ss_keras.text.words import KINDS, MARKERS
+from ss_keras.text.words import KINDS, MARKERS, in_python
 
 COPIER = Copier.learn(PAIRS)
 A, B = MARKERS[:2]
@@ -21,6 +21,11 @@ def strings(tensor):
         *("7", "876", "1.000,50", "12:30", "+49-30-1234", "A380", "45%", "$20", "€", "٣٤"),
         *("a.b+c@mail.example.org", "https://example.org/a?b=1", "example.org", "@anna", "#tag"),
         *("{name}", "{{ user }}", "${0}", "%s", "%(count)d", "</b>", '<a href="x">'),
+        *("-5", "−12,5", "-$30", "±3", ".5", "20 %", "10–12", "1½", "m²", "3 + 4 = 7", "1e-5"),
+        *("1 000 000", "1\u202f250,50", "1'250.50", "+1 (555) 123-4567", "(030) 123-4567"),
+        *("4, 8, 15, 16", "05/03/2024 12:30", "4x4", "AB-1234X", "a3f9c2e1-77b0", "#Grüße"),
+        *("jürgen@müller.de", "o'brien@example.com", "Example.com", "EXAMPLE.COM", "a_2024.pdf"),
+        *("https://example.org/Hund_(Tier)", "%.2f", "-3 °C", "<br />"),
         *("😀", "👩‍👩‍👧", "🇩🇪", "❤️", "Tobias", "Ayşe", "Дмитрий", MARKERS[3]),
     ],
 )
@@ -39,8 +44,28 @@ def test_a_lost_number_is_added_and_flagged_and_a_translated_word_is_no_loss():
     assert is_partial.numpy().tolist() == [[False, True]]
 
 
+@pytest.mark.parametrize(
+    ("text", "pieces"),
+    [
+        ("May 3, 2019, 5 men", ["May", "3", "2019", "5", "men"]),
+        ("2019 300 Autos - 5 rote", ["2019", "300", "Autos", "5", "rote"]),
+        ("die 80er, 25-jährig", ["die", "80", "er", "25", "jährig"]),
+        ("(www.a.de/b), 'c@d.de'. Hund.Der", ["www.a.de/b", "c@d.de", "Hund", "Der"]),
+        ("5 %s", ["5", "%s"]),
+    ],
+)
+def test_a_span_takes_in_nothing_that_stands_beside_it(text, pieces):
+    assert in_python([text]) == [pieces]
+
+
+def test_a_span_that_comes_out_too_often_or_too_seldom_is_flagged():
+    marked = COPIER.mark(tf.constant(["Ein Hund liest 12, 12."]))
+    _, is_wrong = marked.restore(tf.constant([[f"A dog reads {A * n}." for n in (1, 2, 3)]]))
+    assert is_wrong.numpy().tolist() == [[True, False, True]]
+
+
 def test_more_numbers_than_markers_are_never_lost_in_silence():
-    marked = COPIER.mark(tf.constant([" ".join(map(str, range(17)))]))
+    marked = COPIER.mark(tf.constant(["; ".join(map(str, range(17)))]))
     assert marked.restore(tf.constant([[" ".join(MARKERS)]]))[1].numpy().all()
 
 
@@ -57,7 +82,10 @@ def test_the_corpus_says_what_is_copied():
 
     assert COPIER.kinds == tuple(KINDS)
     assert learn("250", "two hundred and fifty").kinds == ()
-    assert set(KINDS) - set(learn("250 3 1,5 250", "250 three 1.5").kinds) == {"digit", "decimal"}
+    assert set(KINDS) - set(learn("250; 3; 1,5; 250", "250; three; 1.5").kinds) == {
+        "digit",
+        "decimal",
+    }
     assert Copier.learn([(a, "狗在公园里跑。") for a, _ in PAIRS]) is None
 
 
