@@ -27,21 +27,27 @@ class Marked(NamedTuple):
 
     text: tf.Tensor  # [batch]
     spans: tf.Tensor  # [batch, markers + 1]: what each stands for, and then the overflow
-    needed: tf.Tensor  # [batch, markers + 1]: how often a translation must have it, or 0 for any
+    counts: tf.Tensor  # [batch, markers + 1]: how often the source has it
+    is_needed: tf.Tensor  # [batch, markers + 1]: a translation must have it as often
 
     def restore(self, translations: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """For `[batch, results]`: the spans put back, and whether one is lost or repeated.
 
-        One that was left out is added at the end.
+        One that was left out is added at the end. One that the model doubled is written once.
         """
         shape, flat = tf.shape(translations), tf.reshape(translations, [-1])
         pieces = Pieces.of(flat, MARKER)
         is_slot = tf.equal(pieces.texts[:, None], [*MARKERS, words.CUT])
-        spans = tf.gather(self.spans, tf.cast(pieces.rows, tf.int32) // shape[1])
+        rows = tf.cast(pieces.rows, tf.int32) // shape[1]
+        is_echo = tf.reduce_any(is_slot & tf.equal(tf.gather(self.counts, rows), 1), 1)
+        is_echo &= tf.equal(pieces.texts, words.previous(pieces.texts))
+        is_echo &= words.matches(pieces.gaps, " *")
+        pieces = pieces._replace(gaps=tf.where(is_echo, "", pieces.gaps))
+        spans, is_slot = tf.gather(self.spans, rows), is_slot & ~is_echo[:, None]
         text = pieces.joined(tf.strings.reduce_join(tf.where(is_slot, spans, ""), 1), flat)
         counts = tf.math.segment_sum(tf.cast(is_slot, tf.int32), pieces.rows)
         counts = tf.reshape(counts, [shape[0], shape[1], len(MARKERS) + 1])
-        is_wrong = (self.needed[:, None] > 0) & tf.not_equal(counts, self.needed[:, None])
+        is_wrong = self.is_needed[:, None] & tf.not_equal(counts, self.counts[:, None])
         is_missing = is_wrong & tf.equal(counts, 0)
         added = tf.where(is_missing, " " + self.spans[:, None], "")[:, :, :-1]
         text = tf.reshape(text, shape) + tf.strings.reduce_join(added, 2)
@@ -119,7 +125,7 @@ class Copier:
         zeros = tf.zeros(shape, tf.int32)
         counts = tf.tensor_scatter_nd_add(zeros, cells, tf.ones_like(slots, tf.int32))
         as_span = tf.tensor_scatter_nd_add(zeros, cells, tf.cast(is_span, tf.int32))
-        return Marked(text, spans, tf.where(as_span > 0, counts, 0))
+        return Marked(text, spans, counts, as_span > 0)
 
     def _is_span(self, texts: tf.Tensor) -> tf.Tensor:
         """Whether the first of the `KINDS` that each text matches is one that is copied."""

@@ -64,6 +64,14 @@ def test_a_span_that_comes_out_too_often_or_too_seldom_is_flagged():
     assert is_wrong.numpy().tolist() == [[True, False, True]]
 
 
+def test_a_span_that_the_model_doubles_is_written_once():
+    marked = COPIER.mark(tf.constant(["Ein Dackel liest 12."]))
+    written = [f"{A} {A} reads {B} {B} {B}.", f"{B} dogs read {B}."]
+    text, is_wrong = marked.restore(tf.constant([written]))
+    assert strings(text) == ["Dackel reads 12.", "12 dogs read 12."]
+    assert is_wrong.numpy().tolist() == [[False, True]]
+
+
 def test_more_numbers_than_markers_are_never_lost_in_silence():
     marked = COPIER.mark(tf.constant(["; ".join(map(str, range(17)))]))
     assert marked.restore(tf.constant([[" ".join(MARKERS)]]))[1].numpy().all()
