@@ -57,7 +57,7 @@ def test_a_bad_row_is_marked_and_fails_no_other(call):
 
 
 def test_a_request_of_the_wrong_shape_is_refused(call):
-    with pytest.raises(tf.errors.InvalidArgumentError, match=r"`lengths` must be \[rows\]"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="`lengths` must have the same number"):
         call("padded", features=np.ones((2, 5, 3), "f"), lengths=np.int32([5]))
     for shape in ((), (3,), (5, 3), (1, 5, 4), (1, 5, 3, 1)):
         with pytest.raises(tf.errors.InvalidArgumentError, match=r"\[rows, length, 3\]"):
