@@ -33,7 +33,10 @@ def backtest(
     begins with one that it was trained on, the origins start after that part. Given nothing but
     the training series, it scores the steps that training held back.
 
-    >>> backtest(model, frame).loc["model", "MASE"]
+    >>> model = Forecaster.from_series(series[:100], context=12, horizon=6)
+    >>> model.compile()
+    >>> model.fit(model.make_dataset(series[:100]), epochs=20)
+    >>> backtest(model, series).loc["model", "MASE"]
 
     Args:
         model: A trained `Forecaster`.
