@@ -1,5 +1,6 @@
 """The base of the models that make their own batches, answer requests and are exported."""
 
+import contextlib
 import dataclasses
 import os
 from typing import Any, ClassVar, Self
@@ -105,7 +106,8 @@ class ServedModel(FeedbackModel):
         version = config.pop("format_version", None)
         check_version("The model", version, cls.format_version)
         frozen = config.pop("frozen", None)
-        with keras.saving.custom_object_scope(custom_objects or {}):
+        scope = keras.saving.custom_object_scope(custom_objects)
+        with scope if custom_objects else contextlib.nullcontext():  # It hides `load_model`'s.
             model = cls.from_parts(config, version)
         if frozen is not None:
             freezing.freeze_only(model, frozen)
