@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from ss_keras.errors import MAX_LENGTH, InputError, check_number, plain
-from ss_keras.ops import distribute, user_layers
-from ss_keras.retrofit import hub_models, lora, pairs
+from ss_keras.ops import distribute, lora, user_layers
+from ss_keras.retrofit import hub_models, pairs
 from ss_keras.retrofit.hub_text import HubText
 from ss_keras.retrofit.signatures import PretrainedSignatures
 from ss_keras.retrofit.two_pass import TwoPass

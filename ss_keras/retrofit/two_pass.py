@@ -12,7 +12,6 @@ from ss_keras.errors import InputError, check_number, check_version
 from ss_keras.flags import SamplingFlags
 from ss_keras.ops import private_api, randomness, user_layers
 from ss_keras.retrofit import arrays
-from ss_keras.retrofit.lora import LoraWeights
 from ss_keras.retrofit.objective import PlainObjective, check_inputs
 from ss_keras.training import freezing
 from ss_keras.training.model import FeedbackModel
@@ -78,7 +77,6 @@ class TwoPass(FeedbackModel):
         # A cast to half precision would round ids that come as floats.
         super().__init__(flags, **{"dtype": model.dtype_policy, **kwargs, "autocast": False})
         self.model, self.key, self.padding_id = model, key, padding_id
-        self._lora_weights = LoraWeights(lambda: model)
         self.built, self.supports_masking = model.built, True
 
     def mixed_inputs(self, x: dict[str, Any], key: tf.Tensor | None) -> dict[str, Any]:

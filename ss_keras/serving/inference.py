@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import keras
 import tensorflow as tf
 
-from ss_keras.ops import private_api, user_layers
+from ss_keras.ops import lora, private_api, user_layers
 from ss_keras.ops.distribute import outside_strategy
 
 T = TypeVar("T")
@@ -55,6 +55,9 @@ class Inference:
                 )
             finally:
                 keras.config.set_dtype_policy(policy)
+        if len(lora.adapted_layers(self._copy)) < len(lora.adapted_layers(self._model)):
+            lora.enable_like(self._model, self._copy)
+            vars(self).pop("_assign_weights", None)
         if self._model.is_distributed:
             self._copy.set_weights(self._model.get_weights())
         else:
@@ -76,7 +79,7 @@ class Inference:
     def traced(self, key: Hashable, make: Callable[[Any], Any], on_copy: bool = True) -> Any:
         """The graph of the `tf.function` that `make(model)` gives, on the current weights."""
         model = self.model() if on_copy else self._model
-        key = key, user_layers.adapted_constants(model)
+        key = key, user_layers.adapted_constants(model), len(lora.adapted_layers(model))
         if key not in self._functions:
             self._functions[key] = outside_strategy(make(model).get_concrete_function)
         return self._functions[key]

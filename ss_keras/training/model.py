@@ -11,7 +11,7 @@ import tensorflow as tf
 from ss_keras import feeding
 from ss_keras.errors import InputError, check_number, log
 from ss_keras.flags import SamplingFlags
-from ss_keras.ops import cpu_tuning, distribute, private_api, user_layers
+from ss_keras.ops import cpu_tuning, distribute, lora, private_api, user_layers
 from ss_keras.training import batch_loop, freezing, planning
 from ss_keras.training.optimizer import RunAdam, updaters
 from ss_keras.training.run import Run
@@ -48,6 +48,11 @@ class FeedbackModel(keras.Model):
     def __init__(self, sampling_flags: SamplingFlags, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.sampling_flags, self.is_distributed = sampling_flags, tf.distribute.has_strategy()
+
+    @functools.cached_property
+    def _lora_weights(self) -> lora.LoraWeights:
+        """Keras saves and loads private attributes last. As a property, it is not in `layers`."""
+        return lora.LoraWeights(lambda: self)
 
     def make_objective(self, loss: Any) -> Objective:
         """The objective for the `loss` that `compile` was given, which may be None."""
