@@ -1,5 +1,6 @@
 """Builds the objects that a run's settings name."""
 
+from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
@@ -9,12 +10,16 @@ from ss_keras.options import PRECISIONS
 from ss_keras.runs import run_folder
 from ss_keras.runs.defaults import Defaults
 from ss_keras.runs.settings import ADJUSTABLE, SHAPE, VOCABULARY, Settings
-from ss_keras.text import architecture, migrations
+from ss_keras.text import migrations
+from ss_keras.text.architecture import DROPOUTS, Architecture
+from ss_keras.text.loading import load_model
 from ss_keras.text.seq2seq import Seq2Seq
+from ss_keras.text.training_defaults import merge_options
 from ss_keras.tokens.corpus import Corpus
 from ss_keras.tokens.sentence_loss import SentenceLoss
 from ss_keras.training.optimizer import RunAdam
 
+_MODEL_OPTIONS = ("seed", *SHAPE, *ADJUSTABLE, *VOCABULARY)
 _FEEDS: dict[str, Any] = {
     "guarded_argmax": feeding.GuardedArgmax,
     "argmax": feeding.Argmax,
@@ -48,23 +53,26 @@ def schedule(settings: Settings) -> schedules.Schedule:
 
 
 def new_model(settings: Settings, defaults: Defaults, corpus: Corpus) -> Seq2Seq:
-    options = {**defaults.model, **settings.given("seed", *SHAPE, *ADJUSTABLE, *VOCABULARY)}
+    options, _ = merge_options(defaults.model, settings.given(*_MODEL_OPTIONS))
     options["dtype"] = PRECISIONS[settings.precision or defaults.precision]
-    if not settings.init_from:
-        # The run's recorded defaults hold, so `from_corpus` is left nothing to infer.
-        given = architecture.each_dropout(settings.given(*SHAPE, *ADJUSTABLE))
-        recorded = {k: v for k, v in defaults.model.items() if k not in VOCABULARY}
-        network = architecture.each_dropout(recorded) | given
-        chosen = architecture.Architecture.create(**network)
-        for name in ("embedding_dim", "units", "usual_optimizer", *architecture.DROPOUTS):
-            options[name] = getattr(chosen, name)
-        if not defaults.has_text_rules:
-            options = migrations.EARLIER_OPTIONS | options
-        return Seq2Seq.from_corpus(corpus, placeholders=options.pop("placeholder", ()), **options)
-    if "dropout" in options:
-        options |= dict.fromkeys(architecture.DROPOUTS, options.pop("dropout"))
-    model = run_folder.open_model(settings.init_from, **options)
-    model.sampling_flags.reset_counts()  # Schedules over batches and tokens start again.
+    if settings.init_from:
+        model = run_folder.open_model(settings.init_from, **options)
+        model.sampling_flags.reset_counts()  # Schedules over batches and tokens start again.
+        return model
+    # The run's recorded defaults hold, so `from_corpus` is left nothing to infer.
+    preset = Architecture.create(options.get("preset", "default"))
+    for name in ("embedding_dim", "units", "usual_optimizer", *DROPOUTS):
+        options.setdefault(name, getattr(preset, name))
+    if not defaults.has_text_rules:
+        options = migrations.EARLIER_OPTIONS | options
+    return Seq2Seq.from_corpus(corpus, placeholders=options.pop("placeholder", ()), **options)
+
+
+def resumed_model(settings: Settings, defaults: Defaults, checkpoint: Path) -> Seq2Seq:
+    """The stored model, with the dropout that suits the run's length as it is now."""
+    options, inferred = merge_options(defaults.model, settings.given(*_MODEL_OPTIONS))
+    model = load_model(checkpoint, **{name: options[name] for name in inferred})
+    model.inferred = inferred
     return model
 
 

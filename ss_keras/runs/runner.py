@@ -18,7 +18,6 @@ from ss_keras.runs.metrics_log import Recorder
 from ss_keras.runs.progress_bar import ProgressBar
 from ss_keras.runs.settings import SHAPE, Settings, flag
 from ss_keras.runs.time_limit import PhaseLength
-from ss_keras.text.loading import load_model
 from ss_keras.text.seq2seq import Seq2Seq
 from ss_keras.tokens.corpus import Corpus
 from ss_keras.training import keras_file
@@ -67,9 +66,8 @@ def train(
             if resumes:
                 if settings.init_from and not settings.init_from.exists():
                     log.warning(f"{settings.init_from} is gone. The run's checkpoint is enough.")
-                rates = {} if settings.given("dropout") else defaults.dropouts
-                model = load_model(folder / checkpoint_file.FILE_NAME, **rates)
-                model.inferred = tuple(rates)
+                saved = folder / checkpoint_file.FILE_NAME
+                model = building.resumed_model(settings, defaults, saved)
             else:
                 model = building.new_model(settings, defaults, corpus)
             building.compile_model(model, settings, defaults)
@@ -133,8 +131,8 @@ def train(
 
 def _describe_choices(asked: Settings, settings: Settings, defaults: Defaults) -> str:
     """What the defaults chose, as the options that would change it."""
-    sampling = ("schedule", "floor", "decay_start", "precision")
-    chosen = settings.given("epochs", "validate_every", "batch_size", "monitor", *sampling)
+    training = ("epochs", "validate_every", "batch_size", "monitor")
+    chosen = settings.given(*training, "schedule", "floor", "decay_start", "precision")
     chosen |= {k: value for k, value in defaults.model.items() if k in (*SHAPE, "dropout")}
     words = " ".join(f"{flag(k)} {value}" for k, value in chosen.items() if not asked.given(k))
     if "epsilon" in (optimizer := defaults.optimizer_changes(settings)):

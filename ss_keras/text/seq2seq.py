@@ -1,9 +1,8 @@
 """`Seq2Seq`: the model from text to text, which builds its parts and holds its vocabularies."""
 
 import base64
-import os
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, Self
 
 import keras
@@ -11,16 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from ss_keras.errors import MAX_SEED, InputError, check_number, log, plain
-from ss_keras.options import PRECISIONS
-from ss_keras.text import (
-    batching,
-    corpus_defaults,
-    migrations,
-    presets,
-    spaces,
-    training_defaults,
-)
-from ss_keras.text.architecture import DROPOUTS, Architecture, each_dropout
+from ss_keras.text import batching, corpus_defaults, migrations, presets, training_defaults
+from ss_keras.text.architecture import Architecture
 from ss_keras.text.parts import text_parts
 from ss_keras.text.sentences import Splitter
 from ss_keras.text.signatures import CompiledOnceItPays, TextSignatures
@@ -28,7 +19,6 @@ from ss_keras.text.text_rules import TextRules
 from ss_keras.tokens import text_kind, translating
 from ss_keras.tokens.corpus import Corpus, check_corpus
 from ss_keras.tokens.decoding import Decoding
-from ss_keras.tokens.learn_vocabulary import SAMPLE_SIZE
 from ss_keras.tokens.sequence_model import SequenceModel
 from ss_keras.tokens.text_rows import text_rows
 from ss_keras.tokens.tokenizer import Tokenizer
@@ -43,7 +33,7 @@ _ORIGIN = ("target_kind", "first_corpus")
 
 
 @keras.saving.register_keras_serializable("ss_keras")
-class Seq2Seq(SequenceModel):
+class Seq2Seq(SequenceModel, corpus_defaults.FromCorpus):
     """A recurrent encoder and decoder with attention, trained through `ScheduledSamplingCell`.
 
     >>> model = Seq2Seq.from_corpus(corpus)
@@ -92,78 +82,6 @@ class Seq2Seq(SequenceModel):
         self.source_tokenizer, self.target_tokenizer = source_tokenizer, target_tokenizer
         self.architecture = self.options = a
         self.is_narrow = a.is_narrow
-
-    @classmethod
-    def from_corpus(
-        cls,
-        corpus: Corpus,
-        *,
-        source_vocabulary: str | os.PathLike[str] | None = None,
-        target_vocabulary: str | os.PathLike[str] | None = None,
-        shared_vocabulary: bool = False,
-        vocabulary_size: int | None = None,
-        placeholders: Sequence[str] = (),
-        text_rules: bool = True,
-        epochs: int | None = None,
-        **options: Any,
-    ) -> Self:
-        """A new model, with vocabularies learned from `corpus`.
-
-        Args:
-            corpus: The training pairs.
-            source_vocabulary: `"subwords"`, `"characters"`, `"symbols"` (separated by spaces),
-                or the path of your own SentencePiece model. By default the preset's. That is
-                subwords, or else letters or symbols for a corpus of words or short phrases.
-            target_vocabulary: The same choices, for the targets.
-            shared_vocabulary: Learns one vocabulary from both sides.
-            vocabulary_size: The most ids a side. By default it follows the size of the corpus.
-            placeholders: Strings such as `"{name}"` that stay one token.
-            text_rules: Learns to copy numbers, names and stems, to read any letter case, and to
-                flag a translation that lacks a part. With False, text is read as it stands.
-            epochs: How long you will train it, if not for the default length. A short run gets
-                less dropout.
-            **options: The arguments of `Seq2Seq`. By default the width, the dropout and the
-                optimizer follow the corpus, and a model of sentences has the `dtype`
-                `"mixed_bfloat16"` on a processor with instructions for it.
-
-        Returns:
-            An untrained model. Call `compile` next.
-        """
-        check_corpus(corpus)
-        # Refuses a wrong option before the slow part.
-        epochs = check_number("epochs", epochs, 1, whole=True, optional=True)
-        network = {name: value for name, value in options.items() if name != "seed"}
-        layer_arguments(network)
-        preset = presets.preset_named(Architecture.create(**network).preset)
-        sample = corpus.sample(SAMPLE_SIZE)
-        given = source_vocabulary, target_vocabulary
-        kinds = corpus_defaults.vocabulary_kinds(
-            corpus, preset, given, shared_vocabulary, vocabulary_size
-        )
-        if None in given and preset.follows_data and not vocabulary_size:
-            corpus_defaults.log_kinds(*kinds)
-        tokenizers = corpus_defaults.tokenizers(
-            corpus, sample, kinds, shared_vocabulary, vocabulary_size, placeholders
-        )
-        target_kind = training_defaults.kind_of(kinds[1])
-        length = {"epochs": epochs} if epochs else {}
-        chosen = training_defaults.for_new_model(corpus, preset, target_kind, 0, length, text_rules)
-        inferred = [x for x in DROPOUTS if x in chosen.model and x not in each_dropout(options)]
-        options = each_dropout(chosen.model) | each_dropout(options)
-        if not options.get("dtype") and keras.config.dtype_policy().name == "float32":
-            options["dtype"] = PRECISIONS[chosen.precision]
-            inferred.append("dtype")
-        if target_kind == "symbols":  # Phonemes gain nothing from these.
-            options = {"coverage": False, "attends_to_words": False, **options}
-        options.setdefault("rare_spaces", spaces.rare_spaces([source for source, _ in sample]))
-        if "max_length_ratio" not in {**preset.network, **options}:
-            options["max_length_ratio"] = corpus_defaults.length_ratio(sample, tokenizers)
-        model = cls(*tokenizers, **options)
-        model.splitter, model.target_kind = Splitter.infer(sample), target_kind
-        model.inferred = tuple(inferred)
-        if text_rules:
-            model.text_rules = TextRules.learn(corpus, tokenizers)
-        return model
 
     @property
     def _tokenizers(self) -> tuple[Tokenizer, Tokenizer]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ss_keras.ops import cpu_tuning, distribute
-from ss_keras.text.architecture import DROPOUTS, Architecture
+from ss_keras.text.architecture import DROPOUTS, Architecture, each_dropout
 from ss_keras.text.made_up_stems import have_stems
 from ss_keras.text.presets import LITTLE_TEXT_PAIRS, Preset
 from ss_keras.tokens import scoring, text_kind
@@ -48,6 +48,15 @@ class TrainingDefaults(NamedTuple):
     @property
     def is_small_corpus(self) -> bool:
         return self.epochs >= _MOST_EPOCHS
+
+
+def merge_options(
+    defaults: Mapping[str, Any], given: Mapping[str, Any]
+) -> tuple[dict[str, Any], tuple[str, ...]]:
+    """A model's options, of which the `given` ones win, and the names for its `inferred`."""
+    given = each_dropout(given)
+    inferred = tuple(x for x in (*DROPOUTS, "dtype") if x in defaults and x not in given)
+    return each_dropout(defaults) | given, inferred
 
 
 def sampling(num_pairs: int) -> dict[str, Any]:
