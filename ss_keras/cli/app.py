@@ -122,7 +122,7 @@ def train(context: typer.Context, config: Config = None, **options: Any) -> None
         log.info(f"The {kind} model is from step {best['step']}, with {result}.")
     else:
         log.warning(
-            f"Nothing beat the starting model beyond noise, so it is kept, with {result}. The "
+            f"Nothing beat the starting model significantly, so it is kept, with {result}. The "
             f"fine-tuned one is {folder / checkpoint_file.FILE_NAME}. More validation pairs can "
             "show a smaller gain."
         )

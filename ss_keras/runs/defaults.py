@@ -37,7 +37,7 @@ class Defaults:
     has_text_rules: bool = False
     scores_start: bool = False
     least_held_out: int = 0  # sources, if that is at most a quarter of them
-    keeps_latest: bool = False  # unless an earlier model was better beyond noise
+    keeps_latest: bool = False  # unless an earlier model was significantly better
 
     @classmethod
     def infer(cls, settings: Settings, corpus: Corpus, holds_out: bool = False) -> "Defaults":

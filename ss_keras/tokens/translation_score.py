@@ -41,7 +41,7 @@ class TranslationScore(RunCallback):
             targets are words, short phrases or symbols.
         patience: Stops the run after this many scores without a better `monitor`.
         best_path: A `.keras` file in which to keep the model with the best `monitor`. A model that
-            is trained already is scored first, and stays there until it is beaten beyond noise.
+            is trained already is scored first, and stays there until it is significantly beaten.
     """
 
     stage = Stage.LOGS
@@ -137,7 +137,7 @@ class TranslationScore(RunCallback):
     def on_train_end(self, logs: Any = None) -> None:
         if self.start and self.kept and not self.kept[0]:
             log.warning(
-                f"Nothing beat the starting model beyond noise, so {self.best_path} holds it. The "
+                f"Nothing beat the starting model significantly, so {self.best_path} holds it. The "
                 "model in memory is the fine-tuned one."
             )
 

@@ -151,7 +151,7 @@ def test_fine_tuning_keeps_its_start_and_resumes_without_it(train, unbroken, tmp
         "--batch-size 32 --monitor character_error_rate --schedule linear --floor 0.85 "
         "--decay-start 0.6 --precision float32, and the optimizer for fine-tuning"
     ) in err
-    assert "Nothing beat the starting model beyond noise" in err
+    assert "Nothing beat the starting model significantly" in err
     parent.unlink()
     assert command(*tune, "--steps", 6, "--micro-batches", 2) == 0
     assert "Resuming from step 4" in capsys.readouterr().err

@@ -129,7 +129,7 @@ def _conclusion(results: dict[str, Any]) -> str:
     table = next(table for table in results["tables"] if table["search"] == search)
     where = f"With {search} search on valid,"
     if best == baseline:
-        return f"{where} no recipe beats “{baseline}” beyond noise, so use that:"
+        return f"{where} no recipe significantly beats “{baseline}”, so use that:"
     own = [d for d in table["differences"] if best in (d["recipe"], d["against"])]
     gain = next(abs(d["mean"]) for d in own if d["against"] == baseline)
     ties = [
