@@ -241,9 +241,24 @@ def test_each_length_in_a_comparison_gets_its_own_dropout(tmp_path):
     manifest = run_folder.describe(trial, Defaults.infer(trial, data[0]), *data)
     (tmp_path / "seed-0-trial").mkdir()
     run_folder.write_manifest(tmp_path / "seed-0-trial", manifest)
-    runs = Runs(tmp_path, data, Settings(epochs=12))
+    runs = Runs(tmp_path, data)
     rates = [runs.defaults(Settings(epochs=x)).dropouts["source_dropout"] for x in (12, 1, 60)]
     assert rates == [0.15, 0, 0.26]
+
+
+def test_a_recipe_that_names_the_usual_length_gets_the_defaults_of_its_flags(tmp_path):
+    data = made("forms", 100), made("forms", 10)
+    usual = Defaults.infer(Settings(), data[0])
+    recipes = Settings(), Settings(epochs=usual.epochs), Settings(epochs=3)
+    expected = [Defaults.infer(recipe, data[0]) for recipe in recipes]
+    assert expected[0] != expected[1]
+    for _ in ("begun", "started again"):
+        runs = Runs(tmp_path, data)
+        assert list(map(runs.defaults, recipes)) == expected
+        for recipe, defaults in zip(recipes, expected, strict=True):
+            folder = runs.folder(recipe)
+            folder.mkdir(exist_ok=True)
+            run_folder.write_manifest(folder, run_folder.describe(recipe, defaults, *data))
 
 
 def test_a_comparison_of_format_1_can_take_another_run():
@@ -291,6 +306,6 @@ def test_a_rate_changes_only_the_rate_of_fine_tuning_and_a_stored_run_keeps_its_
 
 
 def test_each_recipe_of_a_comparison_gets_the_defaults_of_its_own_vocabulary(tmp_path):
-    runs = Runs(tmp_path, (made("sentences", 1000), made("sentences", 10)), Settings())
+    runs = Runs(tmp_path, (made("sentences", 1000), made("sentences", 10)))
     recipes = Settings(), Settings(target_vocabulary="characters")
     assert [runs.defaults(recipe).epochs for recipe in recipes] == [60, 22]

@@ -16,7 +16,7 @@ from ss_keras.runs.building import schedule
 from ss_keras.runs.compare import comparison_report
 from ss_keras.runs.compare.shared_runs import Runs
 from ss_keras.runs.merge_settings import as_flags, recipe_settings, settings_for
-from ss_keras.runs.settings import LENGTHS, Settings
+from ss_keras.runs.settings import Settings
 from ss_keras.tokens import overlap, significance
 from ss_keras.tokens.corpus import Corpus, check_corpus
 from ss_keras.tokens.scoring import MONITORS, mark_merged, repeated_words, score
@@ -80,15 +80,14 @@ def compare(
         raise InputError(f"{folder} is a file, not a folder.")
     if (path := folder / RESULTS).exists():
         check_version(str(path), _read(path, dict).get("format_version"), FORMAT_VERSION)
-    length: dict[str, Any] = {name: settings.get(name) for name in LENGTHS}
-    runs = Runs(folder / "runs", (train, valid), Settings(**length))
+    runs = Runs(folder / "runs", (train, valid))
     asked = recipe_settings(
         recipes, settings, lambda own: settings_for(own, runs.defaults(settings_for(own)).preset)
     )
-    chosen = {name: runs.defaults(recipe).fill(recipe) for name, recipe in asked.items()}
+    chosen = {name: runs.filled(recipe) for name, recipe in asked.items()}
     plan = {
         name: [dataclasses.replace(recipe, seed=recipe.seed + i) for i in range(seeds)]
-        for name, recipe in chosen.items()
+        for name, recipe in asked.items()
     }
     flags = {name: as_flags(recipe) for name, recipe in asked.items()}
     runs.planned = list(itertools.chain(*plan.values()))
@@ -109,7 +108,7 @@ def compare(
             log.info(f"\n{name}, seed {run.seed} ({index + 1} of {seeds})")
             for key, lines in _translations(runs, run, splits, searches, folder / CACHE).items():
                 outputs[key][name].append(lines)
-            entry["runs"].append(_describe_run(run, runs.folder(run), folder))
+            entry["runs"].append(_describe_run(runs.filled(run), runs.folder(run), folder))
         monitor = str(next(iter(chosen.values())).monitor)
         tables = [
             {"split": split, "search": search}
@@ -226,7 +225,7 @@ def _judge(
 
 
 def _recommend(table: dict[str, Any], monitor: str) -> str:
-    """The best of the recipes that beat the baseline beyond noise, or else the baseline."""
+    """The best of the recipes that significantly beat the baseline, or else the baseline."""
     baseline = next(iter(table["scores"]))
     rivals = [d for d in table["differences"] if d["against"] == baseline]
     gains = {d["recipe"]: MONITORS[monitor] * d["mean"] for d in rivals if d["verdict"] == "better"}

@@ -22,12 +22,14 @@ from ss_keras.tokens.corpus import Corpus
 class Runs:
     """Run folders named after their settings and data, so that what is there is never run again.
 
+    Its methods take settings as they were asked for, since the defaults depend on what is given.
+
     A run forks at two places: where its schedule leaves teacher forcing, and before its
     sequence-level training. A fork is a resume, so it gives the weights that the run has alone.
     """
 
-    def __init__(self, folder: Path, data: tuple[Corpus, Corpus], shared: Settings) -> None:
-        self._folder, self._data, self._shared = folder, data, shared
+    def __init__(self, folder: Path, data: tuple[Corpus, Corpus]) -> None:
+        self._folder, self._data = folder, data
         self.planned: Sequence[Settings] = ()
         self._stored = {
             path.parent.name.partition("-until-")[0]: run_folder.read_manifest(path.parent)
@@ -37,28 +39,24 @@ class Runs:
 
     def defaults(self, settings: Settings) -> Defaults:
         """Those of a stored run from the same start, so that a later run is a fair rival to it."""
-        usual = self._defaults_for(settings, self._shared)
-        # `fill` has given a recipe without a length the usual one.
-        if settings.given(*LENGTHS) in ({}, usual.fill(self._shared).given(*LENGTHS)):
-            return usual
-        return self._defaults_for(settings, Settings(**settings.given(*LENGTHS)))
-
-    def _defaults_for(self, settings: Settings, length: Settings) -> Defaults:
         start = {name: getattr(settings, name) for name in ("preset", *VOCABULARY)}
         start["preset"] = None if settings.preset == "default" else settings.preset
-        if (key := repr((start, settings.init_from, length))) not in self._defaults:
-            like = dataclasses.replace(length, **start, init_from=settings.init_from)
-            defaults = Defaults.infer(like, self._data[0])
-            data = run_folder.describe(like, defaults, *self._data)["data"]
+        like = Settings(**start, **settings.given("init_from", *LENGTHS))
+        if (key := repr(like)) not in self._defaults:
+            inferred, alike = Defaults.infer(like, self._data[0]), []
+            data = run_folder.describe(like, inferred, *self._data)["data"]
             for stored in self._stored.values():
                 theirs = Defaults(**stored["defaults"])
                 # Dropout that was chosen for one length does not suit another.
                 same = start | (theirs.fill(like).given(*LENGTHS) if theirs.dropouts else {})
                 is_alike = all(stored["settings"].get(name) == x for name, x in same.items())
                 if stored["data"] == data and is_alike:
-                    defaults = theirs
-            self._defaults[key] = defaults
+                    alike.append(theirs)
+            self._defaults[key] = alike[-1] if alike and inferred not in alike else inferred
         return self._defaults[key]
+
+    def filled(self, settings: Settings) -> Settings:
+        return self.defaults(settings).fill(settings)
 
     def _describe(self, settings: Settings) -> dict[str, Any]:
         return run_folder.describe(settings, self.defaults(settings), *self._data)
@@ -90,9 +88,9 @@ class Runs:
         shares = {
             self.folder(_without(other, SEQUENCE_LEVEL)): share
             for other in self.planned
-            if _teacher_forced(other) == trunk and (share := _teacher_forced_share(other))
+            if _teacher_forced(other) == trunk and (share := self._teacher_forced_share(other))
         }
-        if len(shares) < 2 or not _teacher_forced_share(settings):
+        if len(shares) < 2 or not self._teacher_forced_share(settings):
             return None
         share = min(shares.values())
         folder = self._folder / f"{self.folder(trunk).name}-until-{share}"
@@ -100,6 +98,10 @@ class Runs:
         with contextlib.suppress(runner.Paused):
             self._train(trunk, folder, pause_after=share)
         return folder
+
+    def _teacher_forced_share(self, settings: Settings) -> float:
+        schedule = building.schedule(self.filled(settings))
+        return 1.0 if settings.schedule == "none" else getattr(schedule, "start", 0)
 
     def _fork(self, start: Path, settings: Settings, new_sampling: bool = False) -> None:
         folder = self.folder(settings)
@@ -124,7 +126,3 @@ def _without(settings: Settings, names: Sequence[str]) -> Settings:
 
 def _teacher_forced(settings: Settings) -> Settings:
     return dataclasses.replace(_without(settings, (*SAMPLING, *SEQUENCE_LEVEL)), schedule="none")
-
-
-def _teacher_forced_share(settings: Settings) -> float:
-    return 1.0 if settings.schedule == "none" else getattr(building.schedule(settings), "start", 0)

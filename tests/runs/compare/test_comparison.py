@@ -121,7 +121,7 @@ def test_a_newer_or_damaged_comparison_is_not_overwritten(corpus, tmp_path, text
 
 
 def test_two_starting_models_of_one_name_are_two_runs(corpus, tmp_path):
-    runs, folders = shared_runs.Runs(tmp_path, (corpus, corpus), settings.Settings()), set()
+    runs, folders = shared_runs.Runs(tmp_path, (corpus, corpus)), set()
     for name in "ab":
         (tmp_path / name).mkdir()
         (tmp_path / name / "model.keras").write_text(name)
@@ -130,7 +130,7 @@ def test_two_starting_models_of_one_name_are_two_runs(corpus, tmp_path):
 
 
 def test_a_whole_number_names_one_run_however_it_is_typed(corpus, tmp_path):
-    runs = shared_runs.Runs(tmp_path, (corpus, corpus), settings.Settings())
+    runs = shared_runs.Runs(tmp_path, (corpus, corpus))
     whole, typed, other = (runs.folder(settings.Settings(floor=x)) for x in (0, 0.0, 0.5))
     assert whole == typed != other
 
