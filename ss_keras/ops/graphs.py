@@ -1,10 +1,17 @@
-"""Finds what a tensor of a traced graph is computed from."""
+"""Finds what a tensor of a traced graph is computed from, and has a graph run as traced."""
 
 from collections.abc import Collection, Iterator
+from typing import Any
 
 import tensorflow as tf
 
 from ss_keras.ops import private_api
+
+
+def without_grappler(config: Any) -> Any:
+    """Turns TensorFlow's graph optimizer off in a `ConfigProto`, and returns that."""
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    return config
 
 
 def sources(

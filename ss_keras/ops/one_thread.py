@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from ss_keras.ops import private_api
+from ss_keras.ops import graphs, private_api
 from ss_keras.ops.weights import ReadBefore
 
 _EXECUTOR, _CPU = "SINGLE_THREADED_EXECUTOR", "/device:CPU:0"
@@ -32,8 +32,7 @@ def on_one_thread(function: Callable) -> Any:
 
         with ReadBefore().in_place(), tf.experimental.function_executor_type(_EXECUTOR):
             graph = pinned.get_concrete_function()
-        config = tf.compat.v1.ConfigProto()
-        config.graph_options.rewrite_options.disable_meta_optimizer = True
+        config = graphs.without_grappler(tf.compat.v1.ConfigProto())
         with tf.device(_CPU):
             outputs = tf.raw_ops.PartitionedCall(
                 f=graph,

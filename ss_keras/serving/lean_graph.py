@@ -13,6 +13,7 @@ import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
 from ss_keras.ops import private_api
+from ss_keras.ops.graphs import without_grappler
 from ss_keras.serving.export_format import GRAPH
 
 gfile = tf.io.gfile
@@ -31,9 +32,9 @@ def make_lean(path: str) -> None:
         private_api.leave_as_traced(function, is_exposed=function.signature.name in exposed)
     for node in itertools.chain(graph.node, *(x.node_def for x in functions.values())):
         if node.op.endswith("PartitionedCall"):  # Each call would have its function rewritten.
-            config = tf.compat.v1.ConfigProto.FromString(node.attr["config_proto"].s)
-            config.graph_options.rewrite_options.disable_meta_optimizer = True
-            node.attr["config_proto"].s = config.SerializeToString(deterministic=True)
+            stored = node.attr["config_proto"]
+            config = without_grappler(tf.compat.v1.ConfigProto.FromString(stored.s))
+            stored.s = config.SerializeToString(deterministic=True)
     with gfile.GFile(gfile.join(path, GRAPH), "wb") as file:
         file.write(saved.SerializeToString(deterministic=True))
     gfile.remove(gfile.join(path, "fingerprint.pb"))  # It is optional, and no longer true.

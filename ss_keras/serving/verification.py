@@ -11,6 +11,7 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf import saved_model_pb2
 
+from ss_keras.ops.graphs import without_grappler
 from ss_keras.ops.strings import text_ops
 from ss_keras.serving.export_format import GRAPH, WARM_UP, WEIGHTS, reason
 from ss_keras.serving.manifest import Arrays, read_and_parse
@@ -134,9 +135,8 @@ def _serving(
     """
     text_ops()
     signatures, saver = meta_graph.signature_def, meta_graph.saver_def
-    config = tf.compat.v1.ConfigProto(device_count={"GPU": 0})
     # Rewriting the graph for speed would take longer than all the calls.
-    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    config = without_grappler(tf.compat.v1.ConfigProto(device_count={"GPU": 0}))
 
     def call(name: str, inputs: Arrays) -> Arrays:
         empty = {other: {key: x[:0] for key, x in xs.items()} for other, xs in examples.items()}
