@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from ss_keras.errors import MAX_WAIT, InputError
 from ss_keras.ops import distribute
-from ss_keras.serving import export_folders, queues, saved_model, verification
+from ss_keras.serving import export_folders, saved_model, verification
 from ss_keras.serving.export_folders import as_folder, numbered, os_errors
 
 gfile = tf.io.gfile
@@ -87,8 +87,6 @@ def publish(
         "xla": xla or None,
     }
     options = {name: value for name, value in asked.items() if value is not None}
-    saved_model.check_option_names(model, options)
-    queues.check_options(max_wait, batch_requests)
     base = as_folder(base)
     if saved_model.is_saved_model(base) or os.path.basename(base.rstrip("/")).isdecimal():
         raise InputError(

@@ -35,13 +35,6 @@ MAX_REQUEST_ROWS = 100_000
 _TICKETS = tf.TensorSpec([None, 2], tf.float64)
 
 
-def check_options(max_wait: float, batch_requests: bool) -> float:
-    """Refuses the arguments that `Queues` cannot take, and returns `max_wait` as a plain number."""
-    if not isinstance(batch_requests, bool):
-        raise InputError(f"`batch_requests` must be True or False. Received: {batch_requests!r}")
-    return check_number("max_wait", max_wait, 0.1)
-
-
 class Queues:
     """Where the requests to one export wait.
 
@@ -54,7 +47,11 @@ class Queues:
     """
 
     def __init__(self, max_wait: float = MAX_WAIT, batch_requests: bool = False) -> None:
-        self.max_wait, self.batch_requests = check_options(max_wait, batch_requests), batch_requests
+        if not isinstance(batch_requests, bool):
+            raise InputError(
+                f"`batch_requests` must be True or False. Received: {batch_requests!r}"
+            )
+        self.max_wait, self.batch_requests = check_number("max_wait", max_wait, 0.1), batch_requests
         self._cores = Cores()
         self.variables: list[tf.Variable] = [self._cores.variable]
 

@@ -47,15 +47,11 @@ class Exportable(Protocol):
     make_signatures: Callable[..., Signatures]
 
 
-def check_option_names(model: Exportable, options: dict[str, Any]) -> None:
+def signatures_of(model: Exportable, options: dict[str, Any]) -> Signatures:
     """Refuses an option that the model is not exported with."""
     if unknown := options.keys() - inspect.signature(model.make_signatures).parameters.keys():
         name = type(model).__name__
         raise InputError(f"A {name} is exported without `{min(unknown)}`. Leave it out.")
-
-
-def signatures_of(model: Exportable, options: dict[str, Any]) -> Signatures:
-    check_option_names(model, options)
     return model.make_signatures(**options)
 
 
