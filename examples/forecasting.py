@@ -77,6 +77,8 @@ def compare(series):
     print(f"{'':24}" + "".join(f"{name:>17}" for name in results))
     for label, key in (("Forecasting", "free_running"), ("Fed the true values", "teacher_forced")):
         print(f"{label:24}" + "".join(f"{found[key]:17.5f}" for found in results.values()))
+    if len({found["free_running"] for found in results.values()}) < len(results):
+        print("Scores are equal where the GRU did not help, so that only the linear path is used.")
     print(f"Repeating the last value scores {results['Scheduled']['last_value']:.5f}.")
     if len(series) - cut >= args.horizon:
         print(f"\nThe scheduled model's backtest\n{ss_keras.backtest(model, series)}\n")

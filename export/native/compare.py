@@ -90,7 +90,7 @@ def main() -> None:
     parser.add_argument("caller", help="the binary from build.sh")
     parser.add_argument("folder", type=Path, help="where to write the exports")
     arguments = parser.parse_args()
-    warnings.filterwarnings("ignore", message=".* cut: ")  # an untrained model seldom ends a line
+    warnings.filterwarnings("ignore", message=".* cut at ")  # an untrained model seldom ends a line
 
     rng = random.Random(0)
     sentences = [" ".join(rng.choices(WORDS, k=rng.randint(1, 6))) for _ in range(300)]

@@ -2,6 +2,7 @@
 
 import json
 import queue
+import re
 import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -50,15 +51,18 @@ class Translator:
     ) -> tuple[int, Any]:
         path = publishing.resolve(base)
         manifest = read_manifest(path)
-        if manifest.get("kind") != TextManifest.kind:
+        if manifest.get("kind") not in (TextManifest.kind, "pretrained"):
             raise InputError(
-                f"{path} is the export of a Forecaster, an EncoderDecoder or a TwoPass. This "
-                "command takes that of a Seq2Seq."
+                f"{path} is the export of a Forecaster or an EncoderDecoder, and this command "
+                "takes one that reads text. Call its signatures through tf.saved_model.load."
             )
-        fixed = manifest["decoding"]
-        name = "greedy" if (name, beam_size) == ("serving_default", 1) else name
+        fixed, signatures = manifest["decoding"], manifest["signatures"]
+        if name not in signatures:
+            raise InputError(f"{path} gives one translation of each line, and nothing else.")
+        may_be_greedy = name == "serving_default" and "greedy" in signatures
+        name = "greedy" if may_be_greedy and beam_size == 1 else name
         if name != "greedy" and beam_size not in (None, fixed["beam_size"]):
-            others = " or 1" if name == "serving_default" else ""
+            others = " or 1" if may_be_greedy else ""
             raise InputError(
                 f"This export searches with --beam {fixed['beam_size']}{others}. Export it again "
                 "for another."
@@ -74,7 +78,8 @@ class Translator:
         """Yields the translations in order, some at a time, without waiting for more input."""
         first_line = 1
         for chunk in _chunks(lines):
-            yield translating.texts(translating.results(self._signature, chunk), first_line)
+            texts = translating.texts(translating.results(self._signature, chunk), first_line)
+            yield [re.sub(r"[\n\r]", " ", x) for x in texts]  # A pretrained model may write them.
             first_line += len(chunk)
 
     def describe(self, lines: Iterable[str], given: Iterable[str] | None) -> Iterator[list[str]]:

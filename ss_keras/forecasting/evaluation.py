@@ -77,13 +77,13 @@ def backtest(
     usual = np.minimum(options.context, lengths - options.horizon)
     first = np.where(is_known, trained, np.maximum(trained, usual))[owners]
     numbers = np.flatnonzero((origins >= first) & ((origins - first) % stride == 0))
+    why = "Held-back steps count only for all the series of the last `fit`, in order, with stride 1"
     if is_training and model.training_record.summary == windows.summary:
-        numbers = windows.held_back()
+        numbers, why = windows.held_back(), "They were too short for `fit` to hold steps back"
     if not len(numbers):
         raise InputError(
             f"No series has {options.horizon:,} steps beyond those that the model was trained on. "
-            "Train on an earlier part of each, and backtest on the whole. Held-back steps are "
-            "scored only for all the series of the last `fit`, in their order and with stride 1."
+            f"{why}. Train on an earlier part of each, and backtest on the whole."
         )
     levels = (tail, 1 - tail) if model.has_intervals else ()
     sums, covered = np.zeros((5, len(found), len(columns.targets))), 0.0

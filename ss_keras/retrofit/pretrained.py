@@ -120,7 +120,7 @@ class PretrainedTwoPass(TwoPass, ServedModel):
             A list of strings, in the order of `lines`.
         """
         found = self._results(lines, beam_size, length_penalty, max_length)
-        if any(row["truncated"] or not row["translation"] for row in found):
+        if any(row["truncated"] for row in found):
             self.check_weights()
         return translating.texts(found)
 

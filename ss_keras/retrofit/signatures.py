@@ -48,10 +48,12 @@ class PretrainedSignatures:
         text = nfc(text_requests.stripped(text))
         source, lacks_words = self._read(text)
         found = self.best_ids(source, tf.equal(text, ""))
+        translation = tf.strings.strip(self._text.detokenize(found["tokens"]))
+        is_lost = tf.equal(translation, "") & tf.not_equal(text, "")
         return {
-            "translation": tf.strings.strip(self._text.detokenize(found["tokens"])),
+            "translation": translation,
             "score": found["score"],
-            "truncated": found["truncated"] | is_cut | lacks_words,
+            "truncated": found["truncated"] | is_cut | lacks_words | is_lost,
         }
 
     def _read(self, text: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

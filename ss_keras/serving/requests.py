@@ -1,5 +1,6 @@
 """Checks a request inside the graph. A server feeds any shape, whatever the signature says."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,9 +44,8 @@ def checked(
 def _describe(spec: tf.TensorSpec, axis_names: Sequence[str]) -> str:
     if spec.dtype == tf.string:
         return 'a flat list of strings, such as ["a", "b"]'
-    sizes = [str(size or "length") for size in spec.shape[1:]]
-    if axis_names:
-        sizes = [f"{size} {name}" for size, name in zip(sizes, axis_names, strict=True)]
+    axes = itertools.zip_longest(spec.shape[1:], axis_names, fillvalue="")
+    sizes = [f"{size or ''} {name}".strip() or "length" for size, name in axes]
     return f"[{', '.join(['rows', *sizes])}]"
 
 

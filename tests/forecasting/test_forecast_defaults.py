@@ -107,6 +107,15 @@ def test_a_backtest_of_the_training_series_scores_what_was_held_back(model):
         ss_keras.backtest(model, TRAIN[TRAIN.shop == "s1"])
 
 
+def test_a_backtest_says_when_a_series_was_too_short_to_hold_steps_back():
+    series = np.sin(np.arange(30.0))
+    model = ss_keras.Forecaster.from_series(series, context=12, horizon=8)
+    model.compile(jit_compile=False)
+    model.fit(model.make_dataset(series), epochs=1, verbose=0)
+    with pytest.raises(InputError, match="too short for `fit` to hold steps back"):
+        ss_keras.backtest(model, series)
+
+
 @pytest.mark.parametrize("length", [1, 2, 4])
 def test_the_interval_after_a_few_values_is_wide_enough(model, length):
     starts = TABLE.groupby("shop").head(length)

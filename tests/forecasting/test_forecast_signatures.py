@@ -84,7 +84,7 @@ def test_future_inputs_have_the_order_of_the_frame():
 def test_a_misshapen_request_is_refused_and_fails_no_other(call):
     history, future = HISTORY[:2], FUTURE[:2]
     wrong = [1.0, history[0], history[..., None], history[:, :, 1:]]
-    requests = [(x, future, r"`history` must be \[rows, length steps, 4 columns\]") for x in wrong]
+    requests = [(x, future, r"`history` must be \[rows, steps, 4 columns\]") for x in wrong]
     requests += [
         (history, future[:, 1:], "`future_inputs` must"),
         (history, future[:1], "same number"),

@@ -16,7 +16,7 @@ import ss_keras
 from ss_keras import Corpus, InputError, TwoPass
 
 slow = pytest.mark.slow
-pytestmark = pytest.mark.filterwarnings("ignore:.*cut: ", "ignore:.build.. was called")
+pytestmark = pytest.mark.filterwarnings("ignore:.* cut at ", "ignore:.build.. was called")
 KINDS = ["gpt2", pytest.param("bart", marks=slow), pytest.param("llama", marks=slow)]
 SOURCES = [*(source for source, _ in toy_pairs(12, seed=1)), "zwei! 狗"]
 
@@ -91,6 +91,16 @@ def test_long_pairs_are_skipped_and_long_sources_are_flagged(caplog):
         trainer.translate(["eins", words(40), "eins " + "a" * 400])
 
 
+def test_an_empty_translation_of_a_source_is_flagged():
+    trainer = TwoPass(toy_hub.gpt2())
+    backbone, end = trainer.model.backbone, trainer.model.preprocessor.tokenizer.end_token_id
+    table = backbone.token_embedding.embeddings
+    table.assign(tf.one_hot(end, table.shape[0])[:, None] * tf.ones(table.shape))
+    backbone.layer_norm.beta.assign(tf.ones(table.shape[1]))  # It ends every text at once.
+    with pytest.warns(UserWarning, match="Line 2 .* only in part"):
+        assert trainer.translate(["", "eins"]) == ["", ""]
+
+
 def test_what_cannot_take_text_is_told_so_and_a_key_still_means_ids():
     model = toy_hub.gpt2()
     assert type(TwoPass(model, key="token_ids")) is TwoPass
@@ -121,6 +131,12 @@ def test_a_published_version_answers_as_python_does(kind, beam_size, tmp_path, c
         call(text=[[b"eins"]])
     assert command("verify", tmp_path) == 0
     assert json.loads(capsys.readouterr().out)["kind"] == "pretrained"
+    (lines := tmp_path / "lines.txt").write_text("\n".join(SOURCES))
+    assert command("translate", tmp_path, lines) == 0
+    printed = capsys.readouterr().out.splitlines()
+    assert printed == [x.decode().replace("\n", " ") for x in reply["translation"][:-3]]
+    assert command("translate", tmp_path, lines, "--n-best", 1) == 2
+    assert "one translation of each line" in capsys.readouterr().err
 
 
 @slow

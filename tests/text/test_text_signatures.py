@@ -245,7 +245,7 @@ def test_align_gives_a_distribution_over_the_source_for_each_target_token(call):
 def test_translate_keeps_the_order_of_lines_and_names_those_that_were_cut(trained):
     options = {"beam_size": BEAM, "length_penalty": 0.5}
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", message=".* cut: ")
+        warnings.filterwarnings("error", message=".* cut at ")
         alone = [trained.translate([sentence], **options)[0] for sentence in SENTENCES]
     with pytest.warns(UserWarning, match="Line 151 was cut"):
         together = trained.translate([*SENTENCES * 50, "eins " * 100], **options)

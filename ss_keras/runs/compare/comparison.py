@@ -105,7 +105,7 @@ def compare(
     with locking(folder / ".comparison.lock"):
         for index, entry in itertools.product(range(seeds), entries):
             name, run = entry["name"], plan[entry["name"]][index]
-            log.info(f"\n{name}, seed {run.seed} ({index + 1} of {seeds})")
+            log.info(f"\n{name}, seed {run.seed} ({index + 1} of {seeds}), in {runs.folder(run)}")
             for key, lines in _translations(runs, run, splits, searches, folder / CACHE).items():
                 outputs[key][name].append(lines)
             entry["runs"].append(_describe_run(runs.filled(run), runs.folder(run), folder))

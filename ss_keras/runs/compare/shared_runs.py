@@ -94,7 +94,7 @@ class Runs:
             return None
         share = min(shares.values())
         folder = self._folder / f"{self.folder(trunk).name}-until-{share}"
-        log.info(f"The first {share:.0%} is teacher forcing, and is shared by {len(shares)} runs.")
+        log.info(f"The first {share:.0%} is teacher forcing. {len(shares)} runs resume from there.")
         with contextlib.suppress(runner.Paused):
             self._train(trunk, folder, pause_after=share)
         return folder
