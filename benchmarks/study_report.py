@@ -29,8 +29,7 @@ CONTROLS = (
     "NHITS",
     "no feedback",
 )
-MEASURES = {"accuracy": "right, %", "bleu": "BLEU", "symbol_error_rate": "symbol errors, %"}
-MEASURES["repeated_words"] = "repeats, %"
+MEASURES = {"accuracy": "right, %", "bleu": "BLEU", "repeated_words": "repeats, %"}
 HEADLINES = (
     "Mackey-Glass",
     "ETTh1",
@@ -39,7 +38,8 @@ HEADLINES = (
     study_text.TASKS["inflection-100"].title,
 )
 PLOT = Path(__file__).resolve().parents[1] / "docs" / "gain.svg"
-ALL_PAIRS = {"multi30k": 29_000, "tatoeba": 27_039}
+PLOTTED = (study_text.SAMPLING, study_text.SEQUENCE_LEVEL, "word dropout")
+ALL_PAIRS = 29_000  # of Multi30k
 
 
 class Row(NamedTuple):
@@ -133,7 +133,7 @@ def _text_row(folder: Path, name: str, metric: str = "") -> Row:
         scores["accuracy"] = 100 - scores["sequence_error_rate"]
         runs.append((line["recipe"], line["repeat"], scores[metric]))
     is_score = metric in ("accuracy", "bleu")
-    return Row(task.title, MEASURES[metric], task.recipes[0], _grouped(runs), is_score)
+    return Row(task.title, MEASURES[metric], task.default, _grouped(runs), is_score)
 
 
 def _translations(folder: Path) -> dict[str, Row]:
@@ -146,15 +146,17 @@ def _translation_tables(folder: Path) -> list[str]:
     short, whole = [], []
     for name, row in _translations(folder).items():
         gain = row.show(row.changes(row.default), "+", spread=False)
-        short.append([row.task, row.result(BASELINE, False), row.result(row.default, False), gain])
+        if not study_text.TASKS[name].settings:
+            short.append([row.task, row.result(BASELINE, False), gain])
         repeats = _text_row(folder, name, "repeated_words")
         for recipe in (x for x in study_text.RECIPES if x in row.values):
             first = recipe == BASELINE
             scores = [row.result(recipe), "" if first else row.change(recipe)]
             counts = [f"{repeats.mean(recipe):.1f}", str(len(row.values[recipe]))]
-            whole.append([row.task if first else "", recipe, *scores, *counts])
+            label = recipe + " (default)" * (recipe == row.default)
+            whole.append([row.task if first else "", label, *scores, *counts])
     return [
-        _table(("Translation", "BLEU without sampling", "With the defaults", "Gain"), short),
+        _table(("Translation", "BLEU with teacher forcing", "Gain with the defaults"), short),
         _table(("Corpus", "Recipe", "BLEU", "Gain", "Repeats, %", "Seeds"), whole),
     ]
 
@@ -164,11 +166,11 @@ def plot_gains(folder: Path = records.FOLDER, path: Path = PLOT) -> None:
     points: dict[str, list[tuple[int, float, float]]] = {}
     for name, row in _translations(folder).items():
         task = study_text.TASKS[name]
-        for recipe in (x for x in row.values if x not in (BASELINE, "plain argmax")):
-            if len(changes := row.changes(recipe)) > 1:
+        for recipe in (x for x in row.values if x in PLOTTED):
+            if len(changes := row.changes(recipe)) > 1 and not task.settings:
                 spread = statistics.fmean(changes), statistics.stdev(changes)
                 label = f"{row.task.partition(',')[0]}: {recipe}"
-                points.setdefault(label, []).append((task.rows or ALL_PAIRS[task.corpus], *spread))
+                points.setdefault(label, []).append((task.rows or ALL_PAIRS, *spread))
     figure = Figure(figsize=(7, 3.6), layout="constrained")
     axes = figure.subplots()
     for place, (label, line) in enumerate(sorted(points.items())):

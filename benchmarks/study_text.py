@@ -4,7 +4,7 @@ import itertools
 import platform
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,16 +17,17 @@ FILE_NAME = "text.jsonl"
 BASELINE = "teacher forcing"
 LANGUAGES = ("arabic", "finnish", "italian", "latin", "spanish", "swedish")
 
-DEFAULT, SEQUENCE_LEVEL = "default", "default, then sequence-level"
-_LATE = {"schedule": "linear", "decay_start": 0.6, "floor": 0.85, "feed": "argmax"}
+SAMPLING, SEQUENCE_LEVEL = "sampling", "sampling, then sequence-level"
+_ALONE, _THEN = {"sentence_steps": 0}, {"sentence_steps": 400}
 RECIPES: dict[str, dict[str, Any]] = {
     BASELINE: {"schedule": "none"},
-    DEFAULT: {},
-    SEQUENCE_LEVEL: {"sentence_steps": 150},
-    "plain argmax": {"feed": "argmax"},
-    "word dropout": {"feed": "word_dropout"},
-    "late": _LATE,
-    "random token": {**_LATE, "floor": 0.95, "feed": "random"},
+    "teacher forcing, 70 epochs": {"schedule": "none", "epochs": 70},
+    "teacher forcing, then sequence-level": {"schedule": "none", **_THEN},
+    SAMPLING: _ALONE,
+    SEQUENCE_LEVEL: _THEN,
+    "plain argmax": {"feed": "argmax", **_ALONE},
+    "word dropout": {"feed": "word_dropout", **_ALONE},
+    "random token": {"feed": "random", "floor": 0.9, **_ALONE},
 }
 CONTROLS = ("random token", "word dropout")
 # Seed 0 is kept for choosing recipes, so that its luck does not count twice.
@@ -37,54 +38,42 @@ class Task(NamedTuple):
     title: str
     corpus: str
     metric: str
-    repeats: tuple[int | str, ...]  # seeds, or languages
-    recipes: tuple[str, ...]  # beside the baseline; the first is the task's default
-    settings: dict[str, Any]
-    rows: int | None = None  # of the training pairs, where they are not all used
+    rows: int | None  # of the training pairs, where they are not all used
+    others: tuple[str, ...] = ()  # the recipes beside the baseline and `SAMPLING`
+    default: str = SAMPLING  # the recipe that the command takes with no options
+    settings: Mapping[str, Any] = {}
+    repeats: tuple[int | str, ...] = SEEDS  # or a language and a seed, as in "latin-1"
 
 
-def _inflection(rows: int) -> Task:
-    title, settings = f"Word forms, {rows:,} rows", {"validate_every": 10_000}
-    return Task(
-        title, "inflection", "accuracy", LANGUAGES, (DEFAULT, *CONTROLS[1:]), settings, rows
-    )
-
-
-def _translation(corpus: str, rows: int | None, *recipes: str) -> Task:
+def _translation(corpus: str, rows: int | None, *others: str) -> Task:
     languages = {"multi30k": "German to English", "tatoeba": "English to Chinese"}[corpus]
     title = f"{languages}, {rows:,} pairs" if rows else f"{languages}, all pairs"
-    settings = {"validate_every": 10_000}  # Only the last model is scored.
-    return Task(title, corpus, "bleu", SEEDS, (DEFAULT, *recipes), settings, rows)
+    return Task(title, corpus, "bleu", rows, others)
 
 
-_PARTS = (SEQUENCE_LEVEL, "word dropout", "plain argmax")
-_CHARACTERS = {"source_vocabulary": "characters", "target_vocabulary": "characters"}
-_PHONEMES = {**_CHARACTERS, "target_vocabulary": "symbols", "monitor": "symbol_error_rate"}
+_WORD_FORMS = tuple(f"{language}-{seed}" for seed in range(3) for language in LANGUAGES)
+# At the preset's own width and rate, a run takes hours to begin to translate.
+_PADDLE = {"preset": "paddle", "units": 256, "embedding_dim": 256, "learning_rate": 1e-3}
 TASKS = {
-    "inflection-100": _inflection(100),
-    "inflection-1000": _inflection(1000),
-    "multi30k-150": _translation("multi30k", 150, *_PARTS),
-    "multi30k-1000": _translation("multi30k", 1000, *_PARTS),
-    "multi30k-3000": _translation("multi30k", 3000, *_PARTS),
-    "multi30k": _translation("multi30k", None, "word dropout"),
-    "tatoeba-3000": _translation("tatoeba", 3000, *_PARTS),
-    "tatoeba": _translation("tatoeba", None),
-    "cmudict": Task(
-        "Phonemes",
-        "cmudict",
-        "symbol_error_rate",
-        SEEDS,
-        ("late", "random token"),
-        {**_PHONEMES, "epochs": 8},
+    "inflection-100": Task(
+        "Word forms, 100 rows", "inflection", "accuracy", 100, repeats=_WORD_FORMS
+    ),
+    "multi30k-150": _translation("multi30k", 150, "plain argmax", "word dropout"),
+    "multi30k-3000": _translation("multi30k", 3000, *RECIPES)._replace(default=SEQUENCE_LEVEL),
+    "multi30k": _translation("multi30k", None, SEQUENCE_LEVEL),
+    "tatoeba-3000": _translation("tatoeba", 3000, SEQUENCE_LEVEL, "word dropout"),
+    "paddle": _translation("multi30k", None)._replace(
+        title="German to English, the `paddle` preset",
+        settings={**_PADDLE, "epochs": 3, "precision": "bfloat16"},
     ),
 }
 
 
-def read(data: Path, task: Task, repeat: int | str, split: str) -> Corpus:
+def read(data: Path, task: Task, language: str, split: str) -> Corpus:
     folder = data / task.corpus
     if task.corpus == "inflection":
-        train = "train-low" if task.rows == 100 else "train-medium"
-        path = folder / f"{repeat}-{ {'train': train, 'valid': 'dev'}.get(split, split) }.tsv"
+        name = {"train": "train-low", "valid": "dev", "test": "test"}[split]
+        path = folder / f"{language}-{name}.tsv"
         return Corpus.from_table(path, source_column=[1, 3], target_column=2)
     if task.corpus == "multi30k":
         pairs = Corpus.from_files(folder / f"{split}.de", folder / f"{split}.en")
@@ -125,12 +114,13 @@ def line_for(name: str, results: dict[str, Any]) -> dict[str, Any]:
 def run(name: str, data: Path, work: Path, results: Path, only: Sequence[str] = ()) -> None:
     """Trains the runs of one task that `results` lacks, and adds them."""
     task = TASKS[name]
-    for recipe, repeat in itertools.product(only or task.recipes, task.repeats):
+    for recipe, repeat in itertools.product(only or (SAMPLING, *task.others), task.repeats):
         done = {(x["task"], x["repeat"], x["recipe"]) for x in records.read(results)}
         pair = (BASELINE, recipe)
         if not (missing := [x for x in pair if (name, repeat, x) not in done]):
             continue
-        train, valid, test = (read(data, task, repeat, x) for x in ("train", "valid", "test"))
+        language, _, seed = str(repeat).rpartition("-")
+        train, valid, test = (read(data, task, language, x) for x in ("train", "valid", "test"))
         # Two at a time, so that an interruption loses one run. `work` keeps the baseline.
         found = ss_keras.compare(
             train,
@@ -138,8 +128,9 @@ def run(name: str, data: Path, work: Path, results: Path, only: Sequence[str] = 
             work / f"{name}-{repeat}",
             {x: RECIPES[x] for x in pair},
             seeds=1,
-            seed=repeat if isinstance(repeat, int) else 0,
+            seed=int(seed),
             test=test,
+            validate_every=10_000,  # Only the last model is scored.
             **task.settings,
         )
         for x in missing:

@@ -76,11 +76,11 @@ def test_what_the_scripts_beside_the_package_import_from_it_exists():
 def test_the_study_report_pairs_the_repeats_and_marks_only_steady_changes(tmp_path):
     values = {
         ("multi30k", study_text.BASELINE): [40, 41, 42],
-        ("multi30k", "default"): [41, 42.1, 42.9, 99],  # The last has no baseline.
+        ("multi30k", study_text.SAMPLING): [41, 42.1, 42.9, 99],  # The last has no baseline.
         ("multi30k", "word dropout"): [30, 30, 30],
         ("inflection-100", study_text.BASELINE): [90, 70],
-        ("inflection-100", "default"): [88, 60],
-        ("tatoeba", study_text.BASELINE): [30],
+        ("inflection-100", study_text.SAMPLING): [88, 60],
+        ("tatoeba-3000", study_text.BASELINE): [30],
     }
     for (task, recipe), repeats in values.items():
         for repeat, value in enumerate(repeats):
@@ -98,10 +98,10 @@ def test_the_study_report_pairs_the_repeats_and_marks_only_steady_changes(tmp_pa
         "| ETTh1: MSE ↓ | 0.500 | 0.300 | 0.200, linear | -0.200 | 1 |",
         "| Word forms, 100 rows: right, % ↑ | 20.0±14.1 | 26.0±19.8 |  | +6.0±5.7 | 2 |",
     ]
-    assert short.splitlines()[2:] == ["| German to English, all pairs | 41.0 | 42.0 | +1.0 |"]
+    assert short.splitlines()[2:] == ["| German to English, all pairs | 41.0 | +1.0 |"]
     assert translations.splitlines()[2:] == [
         "| German to English, all pairs | teacher forcing | 41.0±1.0 |  | 4.1 | 3 |",
-        "|  | default | 42.0±1.0 | **+1.0±0.1** | 4.2 | 3 |",
+        "|  | sampling (default) | 42.0±1.0 | **+1.0±0.1** | 4.2 | 3 |",
         "|  | word dropout | 30.0±0.0 | **-11.0±1.0** | 3.0 | 3 |",
     ]
     study_report.plot_gains(tmp_path, tmp_path / "gain.svg")

@@ -46,14 +46,13 @@ class Defaults:
         monitor = text_kind.infer_monitor([x for _, x in corpus.sample(text_kind.SAMPLE_PAIRS)])
         if settings.init_from:
             return cls(
-                preset.run,
                 monitor=monitor,
                 feed="guarded_argmax",
                 optimizer=FINE_TUNING,
                 optimizer_takes_rate=True,
                 scores_start=True,
                 least_held_out=significance.FEW_ROWS,
-                **training_defaults.for_fine_tuning(corpus)._asdict(),
+                **training_defaults.for_fine_tuning(corpus)._replace(preset=preset.run)._asdict(),
             )
         given = settings.source_vocabulary, settings.target_vocabulary
         _, vocabulary = corpus_defaults.vocabulary_kinds(
@@ -66,14 +65,13 @@ class Defaults:
         )
         scores_less_often = chosen.is_small_corpus and not length
         return cls(
-            preset.run,
             monitor=monitor,
             feed="guarded_argmax",
             has_text_rules=True,
             sampling=training_defaults.sampling(len(corpus) - held_out),
             validate_every=_STEPS_BETWEEN_SCORES if scores_less_often else None,
             keeps_latest=holds_out and len(corpus) <= _ONE_IN * significance.FEW_ROWS,
-            **chosen._asdict(),
+            **chosen._replace(preset=preset.run or chosen.preset)._asdict(),
         )
 
     @property

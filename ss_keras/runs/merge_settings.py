@@ -22,9 +22,12 @@ from ss_keras.text.presets import LATE_SCHEDULE, PRESETS
 _COMPARED_SENTENCE_STEPS = 300
 
 
-def as_flags(settings: Settings) -> str:
-    """The options that give these settings, apart from the data and the folder, for a shell."""
-    words, presets = [], PRESETS[settings.preset or "default"].run
+def as_flags(settings: Settings, chosen: Mapping[str, Any] = {}) -> str:
+    """The options that give these settings, apart from the data and the folder, for a shell.
+
+    `chosen` has the options that the run would take from its corpus.
+    """
+    words, presets = [], {**chosen, **PRESETS[settings.preset or "default"].run}
     for field in dataclasses.fields(settings):
         value = getattr(settings, field.name)
         if field.name == "sentence_steps" and field.name in presets:
@@ -119,8 +122,9 @@ def recipe_settings(
             if "monitor" in own:
                 raise InputError("all recipes are judged by one monitor, so set it for all.")
             options = overlay(shared, _chosen(own))
-            if has_steps and not _with_preset(options, None).get("sentence_steps"):
-                options["sentence_steps"] = 0  # The other `sentence_` options are for the others.
+            is_idle = not _with_preset(options, None).get("sentence_steps")
+            if has_steps and is_idle and options.keys() & SEQUENCE_LEVEL:
+                options["sentence_steps"] = 0  # Those options are for the other recipes.
             chosen[name] = settle(options)
         except InputError as error:
             raise InputError(f"In the recipe {name!r}, {error}") from None

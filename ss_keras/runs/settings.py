@@ -188,7 +188,7 @@ class Settings(Pairs):
         _SEQUENCE_LEVEL,
         "After the epochs, train for this many batches on whole sentences that the model samples, "
         "weighted by their scores (minimum-risk training).",
-        shown=0,
+        shown="400 on 2,000 to 10,000 long sentences, unless you give a length or a --schedule",
     )
     sentence_weight: _NotNegative | None = _option(
         _SEQUENCE_LEVEL,

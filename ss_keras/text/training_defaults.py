@@ -25,6 +25,9 @@ _USUAL_TOKENS = 480_000
 _FEWEST_EPOCHS = 4
 _MOST_DROPOUT = 1.2  # times the rates of `Architecture`
 _TOKENS_A_MINUTE, _GPU_FACTOR = 1_000_000, 20  # on two cores, and about how much more on a GPU
+# Sequence-level steps end a run on this many pairs, if their targets average this many tokens.
+# They did not pay on fewer or shorter ones, and a larger corpus has a use for more epochs.
+_SENTENCE_STEPS, _SENTENCE_PAIRS, _SENTENCE_TOKENS = 400, range(2000, 10_001), 12
 _COUNT_TOKENS: dict[str, Callable[[str], float]] = {
     "characters": len,
     "symbols": scoring.count_words,
@@ -44,6 +47,7 @@ class TrainingDefaults(NamedTuple):
     batch_size: int | None = None  # None leaves the batches to the preset.
     model: Mapping[str, Any] = {}  # options of `Seq2Seq`
     precision: str = "float32"
+    preset: Mapping[str, Any] = {}  # options of `ss-keras train`, which yield as a preset's do
 
     @property
     def is_small_corpus(self) -> bool:
@@ -95,7 +99,11 @@ def for_new_model(
     num_pairs = len(corpus) - held_out
     num_tokens = len(corpus) * (statistics.fmean(lengths) + 1)
     if kind == "subwords":
-        return _for_sentences(num_tokens, preset, length)
+        defaults = _for_sentences(num_tokens, preset, length)
+        suits = len(corpus) in _SENTENCE_PAIRS and num_tokens >= _SENTENCE_TOKENS * len(corpus)
+        if suits and preset.follows_data and not length:
+            return defaults._replace(preset={"sentence_steps": _SENTENCE_STEPS})
+        return defaults
     defaults = TrainingDefaults(_bounded(_SPELLING_TOKENS / num_tokens))
     if not (defaults.is_small_corpus and preset.follows_data):
         return defaults

@@ -15,6 +15,7 @@ from ss_keras.ops import cpu_tuning
 from ss_keras.runs import building, run_folder
 from ss_keras.runs.compare.shared_runs import Runs
 from ss_keras.runs.defaults import Defaults
+from ss_keras.runs.merge_settings import as_flags, recipe_settings, settings_for
 from ss_keras.runs.settings import Settings
 from ss_keras.text import presets
 from ss_keras.text.loading import load_model
@@ -233,6 +234,37 @@ def test_bfloat16_is_the_default_for_sentences_where_the_processor_has_it(monkey
     assert [policy(), policy(dtype="float32")] == ["mixed_bfloat16", "float32"]
     assert Defaults.infer(Settings(), corpus).fill(Settings()).precision == "bfloat16"
     assert Defaults().fill(Settings()).precision == "float32"  # A stored run keeps its own.
+
+
+@pytest.mark.parametrize(
+    ("kind", "count", "options", "steps"),
+    [
+        ("sentences", 2000, {}, 400),
+        ("sentences", 2000, {"floor": 0.9}, 400),
+        ("sentences", 2000, {"sentence_steps": 7}, 7),
+        ("sentences", 2000, {"sentence_steps": 0}, None),
+        ("sentences", 2000, {"schedule": "none"}, None),
+        ("sentences", 2000, {"epochs": 2}, None),
+        ("sentences", 2000, {"preset": "paddle"}, None),
+        ("sentences", 2000, {"init_from": "old"}, None),
+        ("sentences", 1999, {}, None),
+        ("sentences", 10_001, {}, None),
+        ("chinese", 2000, {}, None),  # Its targets are short.
+    ],
+)
+def test_some_thousands_of_long_sentences_end_with_sequence_level_steps(
+    kind, count, options, steps
+):
+    defaults = Defaults.infer(settings_for(options), made(kind, count))
+    assert settings_for(options, defaults.preset).sentence_steps == steps
+
+
+def test_a_recipe_keeps_the_default_sequence_level_steps_or_says_that_it_has_none():
+    chosen = Defaults.infer(Settings(), made("sentences", 2000)).preset
+    recipes = {"none": {"sentence_steps": 0}, "default": {}, "few": {"sentence_steps": 5}}
+    found = recipe_settings(recipes, {}, lambda own: settings_for(own, chosen))
+    flags = [as_flags(settings, chosen) for settings in found.values()]
+    assert flags == [f"--sentence-steps {steps}" for steps in (0, 400, 5)]
 
 
 def test_each_length_in_a_comparison_gets_its_own_dropout(tmp_path):

@@ -89,7 +89,7 @@ def compare(
         name: [dataclasses.replace(recipe, seed=recipe.seed + i) for i in range(seeds)]
         for name, recipe in asked.items()
     }
-    flags = {name: as_flags(recipe) for name, recipe in asked.items()}
+    flags = {name: as_flags(x, runs.defaults(x).preset) for name, x in asked.items()}
     runs.planned = list(itertools.chain(*plan.values()))
     entries: list[dict[str, Any]] = [
         {"name": name, "flags": flags[name], "schedule": repr(schedule(recipe)), "runs": []}
