@@ -12,6 +12,7 @@ import records
 
 import ss_keras
 from ss_keras import Corpus
+from ss_keras.text.training_defaults import sampling
 
 FILE_NAME = "text.jsonl"
 BASELINE = "teacher forcing"
@@ -64,7 +65,8 @@ TASKS = {
     "tatoeba-3000": _translation("tatoeba", 3000, SEQUENCE_LEVEL, "word dropout"),
     "paddle": _translation("multi30k", None)._replace(
         title="German to English, the `paddle` preset",
-        settings={**_PADDLE, "epochs": 3, "precision": "bfloat16"},
+        default=BASELINE,
+        settings={**_PADDLE, "epochs": 3, "precision": "bfloat16", **sampling(29_000)},
     ),
 }
 

@@ -104,8 +104,8 @@ def recipe_settings(
 ) -> dict[str, Settings]:
     """The settings of each recipe in a comparison. A recipe's own win over the `shared` ones."""
     shared = _chosen(shared)
-    if recipes is None:
-        recipes = _default_recipes(shared)
+    are_default = recipes is None
+    recipes = _default_recipes(shared) if recipes is None else recipes
     if not isinstance(recipes, Mapping) or len(recipes) < 2:
         raise InputError("A comparison takes two recipes or more, each with a name of its own.")
     known = [f.name for f in dataclasses.fields(Settings) if f.name not in (*DATA, "output")]
@@ -128,6 +128,9 @@ def recipe_settings(
             chosen[name] = settle(options)
         except InputError as error:
             raise InputError(f"In the recipe {name!r}, {error}") from None
+    is_left_open = are_default and not _with_preset(shared, None).keys() & SEQUENCE_LEVEL
+    if is_left_open and (usual := settle(shared)).sentence_steps:
+        chosen["default"] = usual  # On this corpus, it is none of the others.
     monitors = sorted({s.monitor or "the default" for s in chosen.values()})
     if len(monitors) > 1:
         raise InputError(

@@ -160,7 +160,7 @@ def resumes(folder: Path, settings: Settings, manifest: dict[str, Any]) -> bool:
     # A setting that is newer than the folder had its default.
     before = {k: stored["settings"].get(k, getattr(Settings, k)) for k in manifest["settings"]}
     del before["micro_batches"]  # It is the remedy for a lack of memory.
-    if not before["sentence_steps"]:  # Sequence-level training can be added to any run.
+    if not any(folder.glob(SEQUENCE_LEVEL.format("*"))):  # It can change until it has begun.
         before = {name: value for name, value in before.items() if not name.startswith("sentence_")}
     for name in before.keys() & {*LENGTHS, "sentence_steps"}:
         if before[name] and (manifest["settings"][name] or 0) > before[name]:

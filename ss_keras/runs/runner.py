@@ -135,6 +135,8 @@ def _describe_choices(asked: Settings, settings: Settings, defaults: Defaults) -
     chosen = settings.given(*training, "schedule", "floor", "decay_start", "precision")
     chosen |= {k: value for k, value in defaults.model.items() if k in (*SHAPE, "dropout")}
     words = " ".join(f"{flag(k)} {value}" for k, value in chosen.items() if not asked.given(k))
+    if settings.sentence_steps == defaults.preset.get("sentence_steps", 0):
+        words += f" --sentence-steps {settings.sentence_steps}"
     if "epsilon" in (optimizer := defaults.optimizer_changes(settings)):
         rate = optimizer["learning_rate"]
         words += f", and the optimizer for fine-tuning, with a learning rate of {rate:g}"

@@ -188,7 +188,8 @@ class Settings(Pairs):
         _SEQUENCE_LEVEL,
         "After the epochs, train for this many batches on whole sentences that the model samples, "
         "weighted by their scores (minimum-risk training).",
-        shown="400 on 2,000 to 10,000 long sentences, unless you give a length or a --schedule",
+        shown="400 for a new model of 2,000 to 10,000 long sentences with no length, preset or "
+        "--schedule, and otherwise 0",
     )
     sentence_weight: _NotNegative | None = _option(
         _SEQUENCE_LEVEL,

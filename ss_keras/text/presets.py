@@ -65,6 +65,7 @@ PRESETS = {
         },
         batch_size=32,
         learning_rate=1e-4,
+        run={"schedule": "none"},
     ),
 }
 

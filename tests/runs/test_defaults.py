@@ -12,7 +12,7 @@ from toy import command, metrics, toy_corpus, toy_model
 
 import ss_keras
 from ss_keras.ops import cpu_tuning
-from ss_keras.runs import building, run_folder
+from ss_keras.runs import building, run_folder, runner
 from ss_keras.runs.compare.shared_runs import Runs
 from ss_keras.runs.defaults import Defaults
 from ss_keras.runs.merge_settings import as_flags, recipe_settings, settings_for
@@ -265,6 +265,29 @@ def test_a_recipe_keeps_the_default_sequence_level_steps_or_says_that_it_has_non
     found = recipe_settings(recipes, {}, lambda own: settings_for(own, chosen))
     flags = [as_flags(settings, chosen) for settings in found.values()]
     assert flags == [f"--sentence-steps {steps}" for steps in (0, 400, 5)]
+
+
+@pytest.mark.parametrize(("shared", "steps"), [({}, 400), ({"sentence_steps": 9}, None)])
+def test_a_comparison_without_recipes_tries_the_defaults_too(shared, steps):
+    found = recipe_settings(None, shared, lambda own: settings_for(own, {"sentence_steps": 400}))
+    assert getattr(found.get("default"), "sentence_steps", None) == steps
+    assert "default" not in recipe_settings(None, shared)
+
+
+def test_sequence_level_steps_are_announced_and_can_be_dropped_until_they_begin(
+    tmp_path, monkeypatch
+):
+    data, defaults = (toy_corpus(), toy_corpus(5)), Defaults({"sentence_steps": 400})
+    begun, without = (settings_for(x, defaults.preset) for x in ({}, {"sentence_steps": 0}))
+    assert "--sentence-steps 400" in runner._describe_choices(begun, begun, defaults)
+    assert "--sentence-steps" not in runner._describe_choices(without, without, defaults)
+    run_folder.write_manifest(tmp_path, run_folder.describe(begun, defaults, *data))
+    monkeypatch.setattr(run_folder.checkpoint_file, "read_state", lambda *_: {"step": 1})
+    manifest = run_folder.describe(without, defaults, *data)
+    assert run_folder.resumes(tmp_path, without, manifest)
+    (tmp_path / run_folder.SEQUENCE_LEVEL.format(1)).mkdir()
+    with pytest.raises(ss_keras.InputError, match="--sentence-steps was 400"):
+        run_folder.resumes(tmp_path, without, manifest)
 
 
 def test_each_length_in_a_comparison_gets_its_own_dropout(tmp_path):

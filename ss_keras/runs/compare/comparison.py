@@ -15,6 +15,7 @@ from ss_keras.runs import run_folder
 from ss_keras.runs.building import schedule
 from ss_keras.runs.compare import comparison_report
 from ss_keras.runs.compare.shared_runs import Runs
+from ss_keras.runs.defaults import Defaults
 from ss_keras.runs.merge_settings import as_flags, recipe_settings, settings_for
 from ss_keras.runs.settings import Settings
 from ss_keras.tokens import overlap, significance
@@ -56,7 +57,7 @@ def compare(
         recipes: By name, each one's options of `ss-keras train`, such as `{"floor": 0.9}`. The
             first is the baseline. By default: teacher forcing, the default schedule, and
             sequence-level training (named "last phase") with its control, which takes the same
-            steps on cross-entropy alone.
+            steps on cross-entropy alone. If the defaults use both methods, so does a fifth.
         seeds: How many runs of each recipe. Their seeds count up from the `seed` setting.
         test: Pairs to score as well. They have no say in the recommendation.
         beam_size: The search that is scored besides greedy search. By default, the model's own.
@@ -89,7 +90,7 @@ def compare(
         name: [dataclasses.replace(recipe, seed=recipe.seed + i) for i in range(seeds)]
         for name, recipe in asked.items()
     }
-    flags = {name: as_flags(x, runs.defaults(x).preset) for name, x in asked.items()}
+    flags = {name: as_flags(x, Defaults.infer(x, train).preset) for name, x in asked.items()}
     runs.planned = list(itertools.chain(*plan.values()))
     entries: list[dict[str, Any]] = [
         {"name": name, "flags": flags[name], "schedule": repr(schedule(recipe)), "runs": []}
