@@ -95,7 +95,7 @@ class ScheduledSampling(Clock):
                 layer.drop_left_probability()
         has_sampled = self._counts().sampled_tokens > self._first_counts.sampled_tokens
         if self._probability == 1 and not has_sampled and not self._is_teacher_forcing:
-            advice = "Plan a shorter run, or start the schedule sooner."
+            advice = "Start the schedule sooner, or let the run go on until the schedule starts."
             if self.run.minutes and self.run.is_over and self.unit == "run":
                 advice = "Give it more minutes: the first steps are slow, as they are compiled."
             log.warning(

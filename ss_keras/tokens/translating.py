@@ -76,6 +76,6 @@ def texts(found: list[Result], first_line: int = 1) -> list[str]:
     if cut := [first_line + index for index, row in enumerate(found) if row["truncated"]]:
         numbers = ", ".join(map(str, cut[:5])) + ", ..." * bool(cut[5:])
         subject = f"{len(cut)} lines ({numbers}) were" if cut[1:] else f"Line {numbers} was"
-        message = f"{subject} cut at the length limit, or may have been translated only in part."
+        message = f"{subject} cut at the length limit, or got a translation that seems incomplete."
         warnings.warn(message, stacklevel=3)
     return [row["translation"] for row in found]

@@ -97,7 +97,7 @@ def test_an_empty_translation_of_a_source_is_flagged():
     table = backbone.token_embedding.embeddings
     table.assign(tf.one_hot(end, table.shape[0])[:, None] * tf.ones(table.shape))
     backbone.layer_norm.beta.assign(tf.ones(table.shape[1]))  # It ends every text at once.
-    with pytest.warns(UserWarning, match="Line 2 .* only in part"):
+    with pytest.warns(UserWarning, match="Line 2 .* seems incomplete"):
         assert trainer.translate(["", "eins"]) == ["", ""]
 
 
