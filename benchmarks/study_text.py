@@ -52,7 +52,7 @@ def _translation(corpus: str, rows: int | None, *others: str) -> Task:
     return Task(title, corpus, "bleu", rows, others)
 
 
-_WORD_FORMS = tuple(f"{language}-{seed}" for seed in range(3) for language in LANGUAGES)
+_WORD_FORMS = tuple(f"{language}-{seed}" for seed in range(2) for language in LANGUAGES)
 # At the preset's own width and rate, a run takes hours to begin to translate.
 _PADDLE = {"preset": "paddle", "units": 256, "embedding_dim": 256, "learning_rate": 1e-3}
 TASKS = {
